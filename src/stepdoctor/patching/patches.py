@@ -1,0 +1,67 @@
+"""Patches that know their own undo."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+_INHERITED = object()
+
+
+class Patches(ExitStack):
+    """Owns a set of patches; `close()` undoes them, newest first."""
+
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        """Set an attribute of a module or class until this closes."""
+        before = vars(owner).get(name, _INHERITED)
+        setattr(owner, name, replacement)
+
+        def undo() -> None:
+            # Whoever patched on top of us would lose their patch.
+            if vars(owner).get(name) is not replacement:
+                return
+            if before is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.callback(undo)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Route a function or method through `around(original, *args, **kwargs)`.
+
+        The compiler and TorchScript get the original, and so does anyone who still holds the
+        wrapper after this closes.
+        """
+        from torch.compiler import is_compiling
+
+        original = getattr(owner, name)
+        closed = False
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or closed:
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
+
+        def close() -> None:
+            nonlocal closed
+            closed = True
+
+        wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        self.replace(owner, name, wrapper)
+        self.callback(close)
+
+    def when_imported(self, name: str, attach: Callable[[ModuleType], None]) -> None:
+        """Call `attach` with the module now if it is loaded, or else as soon as it is."""
+        if name in sys.modules:
+            attach(sys.modules[name])
+            return
+
+        import wrapt
+
+        waiting = [attach]
+        self.callback(waiting.clear)
+        wrapt.register_post_import_hook(lambda module: waiting and waiting[0](module), name)
