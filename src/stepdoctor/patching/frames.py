@@ -1,0 +1,88 @@
+"""Tells the user's frames from those of libraries, and from our own."""
+
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+Call = tuple[CodeType, int]
+"""A code object, and the offset of the instruction that it is running."""
+
+STAND_IN = "<stepdoctor call>"
+"""The function name of a frame of ours that carries its caller's file and line."""
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+# Frameworks stay libraries when installed from a checkout, and so does the code they generate.
+_FRAMEWORKS = frozenset(
+    {"torch", "torch_geometric", "transformers", "accelerate", "lightning", "pytorch_lightning"}
+)
+_TYPED_IN = ("<stdin", "<python-input", "<ipython-input", "<cell", "<doctest")
+
+_is_user_file: dict[str, bool] = {}
+_claimed: list[str] = []
+_thread = threading.local()
+
+
+def claim_as_users(entry: str) -> None:
+    """Count a script as the user's code wherever it is installed, and its package with it."""
+    root = os.path.abspath(entry)
+    while os.path.exists(os.path.join(os.path.dirname(root), "__init__.py")):
+        root = os.path.dirname(root)
+    _claimed.append(root + os.sep if os.path.isdir(root) else root)
+    _is_user_file.clear()
+
+
+def is_own(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OWN_FOLDER) or code.co_name == STAND_IN
+
+
+def _classify(file: str, module: str) -> bool:
+    if file.startswith(_OWN_FOLDER) or module.partition(".")[0] in _FRAMEWORKS:
+        return False
+    if file.startswith("<"):
+        return file.startswith(_TYPED_IN) or (file == "<string>" and module == "__main__")
+    if file.startswith(tuple(_claimed)):
+        return True
+    installed = file.startswith(_STANDARD_LIBRARY) or any(p in file for p in _PACKAGE_FOLDERS)
+    launcher = os.path.dirname(file) == sysconfig.get_path("scripts")
+    return not installed and not launcher
+
+
+def is_users(frame: FrameType) -> bool:
+    code = frame.f_code
+    verdict = _is_user_file.get(code.co_filename)
+    if verdict is None:
+        verdict = _classify(code.co_filename, str(frame.f_globals.get("__name__")))
+        _is_user_file[code.co_filename] = verdict
+    return verdict and code.co_name != STAND_IN
+
+
+def user_frames(limit: int = 8) -> tuple[Call, ...]:
+    """The user's calls that are running now, innermost first."""
+    calls: list[Call] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(calls) < limit:
+        if is_users(frame):
+            calls.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(calls)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Mark this thread's work as a probe of our own, which a watch must not take for training."""
+    before = is_unwatched()
+    _thread.unwatched = True
+    try:
+        yield
+    finally:
+        _thread.unwatched = before
+
+
+def is_unwatched() -> bool:
+    return "unwatched" in _thread.__dict__ and _thread.unwatched
