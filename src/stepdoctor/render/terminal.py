@@ -40,6 +40,12 @@ def file_and_line(file: str, line: int | None) -> str:
     return file if line is None else f"{file}:{line}"
 
 
+def places_under(folder: str | os.PathLike[str]) -> Callable[[str, int | None], str]:
+    """Like `file_and_line`, but names the files in a folder relative to it."""
+    prefix = os.path.join(folder, "")
+    return lambda file, line: file_and_line(os.path.normpath(file).removeprefix(prefix), line)
+
+
 @dataclass(frozen=True)
 class Terminal:
     """Formats findings. Each method returns whole lines."""
@@ -86,13 +92,13 @@ class Terminal:
         where = self._place(finding.file, finding.line)
         return f"{self._title(finding)} {where}: {printable(finding.message)} ({_when(finding)})\n"
 
-    def summary(self, report: Report) -> str:
+    def summary(self, report: Report, cut_short: str | None = None) -> str:
         """The verdict on the last line, below whatever qualifies it."""
         name = f"stepdoctor (rank {report.rank}):" if report.rank else "stepdoctor:"
         lines = self._memory(report)
         lines += [f"not watched: {printable(what)}" for what in report.unwatched]
         lines += [f"failed and was disabled: {printable(what)}" for what in report.disabled]
-        lines.append(_verdict(report))
+        lines.append(_verdict(report, f" ({cut_short})" if cut_short else ""))
         return "".join(f"{self._paint(name, _BOLD)} {line}\n" for line in lines)
 
     def _memory(self, report: Report) -> list[str]:
@@ -130,18 +136,18 @@ class Terminal:
         return f"\x1b[{style}m{text}\x1b[0m" if self.color else text
 
 
-def _verdict(report: Report) -> str:
+def _verdict(report: Report, aside: str) -> str:
     counts = Counter(finding.severity for finding in report.findings)
     found = ", ".join(counted(n, kind) for kind in _COLORS if (n := counts[kind]))  # type: ignore[index]
     steps = counted(report.steps, "step")
     if found:
         first = next((f for f in report.findings if f.is_alarm), report.findings[0])
         when = f"in {steps}" if report.steps else "before any step was completed"
-        return f"{found} {when}. More: stepdoctor explain {printable(first.rule)}"
+        return f"{found} {when}{aside}. More: stepdoctor explain {printable(first.rule)}"
     if not report.steps:
-        return "0 steps watched, so training was not checked"
+        return f"0 steps watched{aside}, so training was not checked"
     partly = ", in what could be watched" if report.unwatched or report.disabled else ""
-    return f"no findings in {steps}{partly}"
+    return f"no findings in {steps}{aside}{partly}"
 
 
 def _when(finding: Finding) -> str:

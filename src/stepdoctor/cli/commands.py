@@ -1,0 +1,194 @@
+"""The commands and their options. Whatever can be refused is refused here, before training."""
+
+import dataclasses
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+
+from stepdoctor.cli.program import find_module, find_script
+from stepdoctor.cli.report_files import ReportFiles, check_writable_folder
+from stepdoctor.cli.run import Run
+from stepdoctor.render.terminal import printable
+
+
+def dispatch(arguments: list[str]) -> Run:
+    """Carry out a command and exit, or return the run that it asks for."""
+    try:
+        result = commands.main(
+            arguments, "stepdoctor", standalone_mode=False, windows_expand_args=False
+        )
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"stepdoctor: {printable(error.format_message())}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    if not isinstance(result, Run):
+        sys.exit(result)
+    return result
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stepdoctor", message="stepdoctor %(version)s")
+def commands() -> None:
+    """Names the line that broke your PyTorch training.
+
+    Start with: stepdoctor run train.py
+    """
+
+
+@commands.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
+@click.option("--json", metavar="FILE", help="Also write the report as JSON.")
+@click.option("--html", metavar="FILE", help="Also write the report as one web page.")
+@click.option("--sarif", metavar="FILE", help="Also write the report as SARIF, for CI.")
+@click.option("--gpu", metavar="NAME|SIZE", help="Run on a virtual GPU: t4, a100, 128MiB, ...")
+@click.option(
+    "--fail-on", type=click.Choice(["warning", "error"]), help="Exit 1 on such a finding."
+)
+@click.option("--stop", is_flag=True, help="End the run at the first error, with status 1.")
+@click.option("--steps", type=int, metavar="N", help="End the run after N steps, with status 0.")
+@click.option(
+    "--trace-at", multiple=True, metavar="STEP|all", help="Trace around that step, or throughout."
+)
+@click.option(
+    "--save-failure", metavar="DIR", help="At the first error, save batch, weights and RNG state."
+)
+@click.option("--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings.")
+@click.argument("command", nargs=-1, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+def run(
+    is_module: bool,
+    json: str | None,
+    html: str | None,
+    sarif: str | None,
+    gpu: str | None,
+    fail_on: str | None,
+    stop: bool,
+    steps: int | None,
+    trace_at: tuple[str, ...],
+    save_failure: str | None,
+    ignore: tuple[str, ...],
+    command: tuple[str, ...],
+) -> Run:
+    """Run a script, module or notebook, and watch it train.
+
+    Everything after the script's name is the script's. Findings go to stderr.
+    """
+    from stepdoctor.watcher import Settings
+
+    if not command:
+        raise click.UsageError("name a script to run: stepdoctor run [OPTIONS] train.py")
+    if steps is not None and steps < 1:
+        raise click.UsageError(f"--steps takes a number from 1 up, not {steps}")
+    traced = _items(trace_at)
+    for step in traced - {"all"}:
+        if not step.isdecimal():
+            raise click.UsageError(f"--trace-at takes a step from 0 up, or 'all', not {step!r}")
+
+    try:
+        program = (find_module if is_module else find_script)(command[0], list(command[1:]))
+        settings = Settings.from_pyproject(Path.cwd() if is_module else program.folder)
+        settings = dataclasses.replace(
+            settings,
+            ignore=settings.ignore | _items(ignore),
+            trace_at=frozenset(int(step) for step in traced - {"all"}),
+            trace_all="all" in traced,
+            save_failure=None if save_failure is None else check_writable_folder(save_failure),
+            entry=program.file,
+        )
+        _check_rules(settings.ignore)
+        if gpu is not None:
+            from stepdoctor.gpu import parse_gpu
+
+            parse_gpu(gpu)
+        rank = int(text) if (text := os.environ.get("RANK", "")).isdecimal() else 0
+        files = ReportFiles({"json": json, "html": html, "sarif": sarif}, rank, program.file)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    return Run(
+        program, settings, files, rank=rank, gpu=gpu, fail_on=fail_on, stop=stop, steps=steps
+    )
+
+
+@commands.command(context_settings={"ignore_unknown_options": True})
+@click.argument("words", nargs=-1, metavar="(RULE | ERROR TEXT | -)")
+def explain(words: tuple[str, ...]) -> None:
+    """Explain a rule, or a PyTorch or CUDA error message.
+
+    With `-`, read the message or its whole traceback from stdin.
+    """
+    from stepdoctor.cli.error_text import explain_error
+    from stepdoctor.rules import all_rules
+
+    text = " ".join(words)
+    if text == "-":
+        text = click.get_text_stream("stdin", errors="replace").read()
+    text = text.strip()
+    if not text:
+        raise click.UsageError("name a rule, or give an error's text: stepdoctor explain graph-cut")
+
+    if rule := all_rules().get(text):
+        _print_markdown(
+            f"# {rule.name} ({rule.family})\n\n{rule.doc.strip()}\n\n"
+            f"To silence it: `# stepdoctor: ignore[{rule.name}]` on the line, "
+            f"or `--ignore {rule.name}`."
+        )
+    elif explanation := explain_error(text):
+        _print_markdown(explanation)
+    elif len(text.split()) == 1:
+        raise click.ClickException(_unknown_rule(text))
+    else:
+        raise click.ClickException(
+            "unknown error text. To look for its cause in your script: stepdoctor run SCRIPT"
+        )
+
+
+@commands.command()
+def rules() -> None:
+    """List the rules, by family."""
+    from stepdoctor.rules import all_rules
+
+    known = sorted(all_rules().values(), key=lambda rule: (rule.family, rule.name))
+    name_width = max(len(rule.name) for rule in known)
+    family_width = max(len(rule.family) for rule in known)
+    for rule in known:
+        name = click.style(rule.name.ljust(name_width), bold=True)
+        click.echo(f"{name}  {rule.family.ljust(family_width)}  {rule.summary}")
+
+
+def _items(values: Iterable[str]) -> frozenset[str]:
+    """The values of an option that may be repeated, or list several with commas."""
+    return frozenset(item.strip() for value in values for item in value.split(","))
+
+
+def _check_rules(names: Iterable[str]) -> None:
+    from stepdoctor.rules import all_rules
+
+    for name in sorted(names):
+        if name not in all_rules():
+            raise click.UsageError(_unknown_rule(name))
+
+
+def _unknown_rule(name: str) -> str:
+    from stepdoctor.rules import all_rules
+
+    close = difflib.get_close_matches(name[:100], all_rules(), n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return f"unknown rule {name[:100]!r}.{guess} `stepdoctor rules` lists them."
+
+
+def _print_markdown(text: str) -> None:
+    if not sys.stdout.isatty():
+        click.echo(text)
+        return
+    from rich.console import Console
+    from rich.markdown import Markdown
+
+    console = Console()
+    console.print(Markdown(text, code_theme="ansi_dark"), width=min(console.width, 100))

@@ -1,0 +1,1 @@
+"""stepdoctor inside other programs: IPython and pytest."""

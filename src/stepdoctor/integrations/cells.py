@@ -1,0 +1,46 @@
+"""Gives the code of a notebook's cells file names whose source can be looked up."""
+
+import ast
+import linecache
+from typing import Any
+
+from stepdoctor.patching.patches import Patches
+
+
+def remember_source(name: str, source: str) -> None:
+    # An entry without a modification time is never checked against the disk.
+    lines = [f"{line}\n" for line in source.split("\n")]
+    linecache.cache[name] = (len(source), None, lines, name)
+
+
+def blank_lines(source: str) -> int:
+    """How many lines IPython drops from the top of a cell before it numbers them."""
+    return source.removesuffix(source.lstrip()).count("\n")
+
+
+class TimedCells:
+    """Keeps the name and lines of a `%%time` cell, which IPython compiles as `<timed exec>`."""
+
+    def __init__(self, shell: Any) -> None:
+        self._source = self._name = ""
+        compiler = type(shell.compile)
+        original = compiler.__call__
+
+        def compile_named(compiler: Any, tree: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(tree, ast.AST) and name.startswith("<timed ") and self._name:
+                body = self._source.lstrip().partition("\n")[2]
+                ast.increment_lineno(tree, blank_lines(self._source) + 1 + blank_lines(body))
+                remember_source(self._name, self._source)
+                name = self._name
+            return original(compiler, tree, name, *args, **kwargs)
+
+        self._patches = Patches()
+        self._patches.replace(compiler, "__call__", compile_named)
+
+    def begin(self, source: str, name: str) -> None:
+        """Say which cell is about to run, and what to call it if it is timed."""
+        self._source = source
+        self._name = name if source.split(maxsplit=1)[:1] == ["%%time"] else ""
+
+    def close(self) -> None:
+        self._patches.close()
