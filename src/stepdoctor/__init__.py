@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepdoctor.gpu import virtual_gpu
     from stepdoctor.watcher import watch
 
-__all__ = ["watch"]
+__all__ = ["virtual_gpu", "watch"]
 
 # Loaded on first use: scripts set variables that torch reads when it is imported.
 _HOMES = {
+    "virtual_gpu": "stepdoctor.gpu",
     "watch": "stepdoctor.watcher",
 }
 

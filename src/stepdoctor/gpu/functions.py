@@ -1,0 +1,153 @@
+"""The function mode: answers for a tensor's device, and carries out requests for one."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._device import _device_constructors
+
+from stepdoctor.gpu import errors, mixing
+from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, tensors_in
+from stepdoctor.gpu.methods import TensorMethods
+from stepdoctor.patching.modes import QuietMode
+
+_CONSTRUCTORS = frozenset(_device_constructors())
+_FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray})
+_SPARSE_CONSTRUCTORS = frozenset(each for each in _CONSTRUCTORS if "sparse" in each.__name__)
+# The tensors that these take are only sizes and values: `torch.arange(count)` is on the host.
+_FROM_NUMBERS = _CONSTRUCTORS - _FROM_DATA - _SPARSE_CONSTRUCTORS - {torch.nested.nested_tensor}
+_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
+_GETTER = type(Tensor.shape.__get__)  # type: ignore[attr-defined]
+
+
+class FunctionMode(QuietMode):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self._machine = machine
+        self._special: dict[Any, Callable[..., Any]] = TensorMethods(machine, self).handlers()
+        self._special.update(dict.fromkeys(_FROM_DATA, self._from_data))
+        self._special[Tensor.new_tensor] = self._new_tensor
+        self._special[Tensor.backward] = self._tensor_backward
+        for entry in (torch.autograd.backward, torch.autograd.grad):
+            self._special[inspect.unwrap(entry)] = lambda func, *args, **kwargs: func(
+                *args, **kwargs
+            )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if self._machine.is_closed:
+                return func(*args, **(kwargs or {}))
+            special = self._special.get(func)
+            if special is not None:
+                return special(func, *args, **(kwargs or {}))
+            if type(func) is _GETTER:
+                return func(*args)
+            return self.call(func, args, kwargs or {})
+        except Exception as error:
+            del args, kwargs
+            errors.hide_our_frames(error)
+            raise
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run any function, on the device that its arguments or its `device=` ask for."""
+        machine = self._machine
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        devices = set(map(machine.device_of, tensors))
+        if len(devices) > 1:
+            return self._call_mixed(func, args, kwargs, tensors)
+        ambient = devices.pop() if devices and func not in _FROM_NUMBERS else HOST
+        if kwargs and not kwargs.keys().isdisjoint(("device", "generator", "pin_memory")):
+            return self._call_with_options(CallState(ambient), func, args, kwargs)
+        thread = machine.thread
+        outer, thread.call = thread.call, CallState(ambient)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            thread.call = outer
+
+    def _call_with_options(self, call: CallState, func: Any, args: Any, kwargs: Any) -> Any:
+        machine = self._machine
+        if kwargs.get("device") is not None:
+            call.target = call.ambient = machine.resolve(kwargs["device"])
+            if call.target != HOST:
+                kwargs = {**kwargs, "device": "cpu"}
+        if kwargs.get("generator") is not None:
+            wanted = "cpu" if call.ambient == HOST else "cuda"
+            found = kwargs["generator"].device.type
+            if found != wanted and str(kwargs.get("device")) != "meta":
+                raise RuntimeError(
+                    f"Expected a '{wanted}' device type for generator but found '{found}'"
+                )
+        if kwargs.get("pin_memory"):
+            if call.ambient != HOST:
+                raise RuntimeError("Only dense CPU tensors can be pinned")
+            result = machine.run(call, func, *args, **{**kwargs, "pin_memory": False})
+            machine.pinned.add(result.untyped_storage())
+            return result
+        result = machine.run(call, func, *args, **kwargs)
+        if func in _SPARSE_CONSTRUCTORS and call.target not in (None, machine.device_of(result)):
+            return machine.move(result, call.ambient)
+        return result
+
+    def _call_mixed(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        machine = self._machine
+        if func in _RECURRENT:
+            mixing.check_recurrent(machine, args)
+        with torch._C.DisableTorchFunction():
+            shaped = [tensor for tensor in tensors if tensor.dim() > 0]
+            ambient = max(map(machine.device_of, shaped[:1] or tensors))
+            if torch.is_grad_enabled() and not _writes_to_host(machine, func, args):
+                args = tuple(map(self._with_way_back, args))
+        call = CallState(HOST if func in _FROM_NUMBERS else ambient, is_mixed=True)
+        return self._call_with_options(call, func, args, kwargs)
+
+    def _with_way_back(self, value: Any) -> Any:
+        """A 0-dim host tensor may join in on a device, but its gradient belongs on the host."""
+        if not isinstance(value, Tensor) or not value.requires_grad or value.dim() > 0:
+            return value
+        if self._machine.device_of(value) != HOST:
+            return value
+        alias = value.view(())
+        self._machine.return_gradient(alias, HOST)
+        return alias
+
+    def _from_data(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`torch.tensor` and its kin, which fill a tensor without telling the dispatcher."""
+        machine = self._machine
+        if func is torch.as_tensor:
+            kwargs.update(zip(("dtype", "device"), args[1:], strict=False))
+            args = args[:1]
+        data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+        source = machine.device_of(data) if isinstance(data, Tensor) else HOST
+        target = source if kwargs.get("device") is None else machine.resolve(kwargs["device"])
+        if target != HOST:
+            kwargs["device"] = "cpu"
+        if source == target:
+            if source != HOST:
+                del kwargs["device"]
+            return self._call_with_options(CallState(source), func, args, kwargs)
+        requires_grad = kwargs.pop("requires_grad", False)
+        made = machine.run(CallState(source), func, *args, **kwargs)
+        moved = machine.move(made, target)
+        return moved.requires_grad_() if requires_grad else moved
+
+    def _new_tensor(self, _func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        device = self._machine.device_of(tensor)
+        if kwargs.get("device") is None:
+            kwargs["device"] = tensor.device if device == HOST else device_name(device)
+        if kwargs.get("dtype") is None:
+            kwargs["dtype"] = tensor.dtype
+        return self._from_data(torch.tensor, *args, **kwargs)
+
+    def _tensor_backward(self, _func: Any, tensor: Tensor, /, **kwargs: Any) -> None:
+        # With the mode on, so that whoever wraps `torch.autograd.backward` sees the devices.
+        with self:
+            torch.autograd.backward(tensor, kwargs.pop("gradient", None), **kwargs)
+
+
+def _writes_to_host(machine: Machine, func: Any, args: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return is_in_place and isinstance(args[0], Tensor) and machine.device_of(args[0]) == HOST

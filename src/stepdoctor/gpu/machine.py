@@ -1,0 +1,243 @@
+"""Where each tensor is, and how it gets to another device.
+
+Every tensor really lives on the CPU. It is "on cuda:N" while the ledger lists its storage there,
+so views, `.data` and saved tensors follow without further work.
+"""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch, _storage_address
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from stepdoctor.gpu import errors
+from stepdoctor.gpu.session import VirtualGpu
+from stepdoctor.patching.frames import Call, user_frames
+
+HOST = -1
+"""The device index of whatever is not on a virtual GPU, as `Tensor.get_device` has it."""
+
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_values", "_indices"),
+    torch.sparse_csr: ("values", "crow_indices", "col_indices"),
+    torch.sparse_bsr: ("values", "crow_indices", "col_indices"),
+    torch.sparse_csc: ("values", "ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("values", "ccol_indices", "row_indices"),
+}
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among some arguments, and in the lists and tuples among them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)) and value and type(value[-1]) is not float:
+            found += tensors_in(value)
+    return found
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors that hold the data of a sparse, wrapped or batched one."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if _functorch.is_functorch_wrapped_tensor(tensor):
+            return dense_parts(_functorch.get_unwrapped(tensor))
+        if is_traceable_wrapper_subclass(tensor):
+            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            return [part for each in tensors_in(inner) for part in dense_parts(each)]
+        if tensor.layout in _SPARSE_PARTS:
+            with torch.no_grad(), torch._C._DisableFuncTorch():
+                return [getattr(tensor, name)() for name in _SPARSE_PARTS[tensor.layout]]
+        return [tensor] if torch._C._has_storage(tensor) else []
+
+
+@contextmanager
+def modes_off() -> Iterator[None]:
+    """Run without function modes. Unlike `DisableTorchFunction`, subclasses keep their type."""
+    depth = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+class CallState:
+    """What the function that is running tells the operators that it runs."""
+
+    __slots__ = ("ambient", "has_synced", "is_backward", "is_mixed", "stack", "target")
+
+    def __init__(self, ambient: int, target: int | None = None, is_mixed: bool = False) -> None:
+        self.ambient = ambient
+        """The device of the tensors that it makes from nothing."""
+        self.target = target
+        """The device that it was asked for, where everything that it makes goes."""
+        self.is_mixed = is_mixed
+        """Its arguments are on several devices, so each operator must be checked."""
+        self.is_backward = False
+        self.has_synced = False
+        self.stack: tuple[Call, ...] | None = None
+
+
+class _ThreadState(threading.local):
+    call: CallState | None = None
+    current_device = 0
+
+
+class Machine:
+    """The host and its virtual devices."""
+
+    def __init__(self, gpu: VirtualGpu) -> None:
+        self.gpu = gpu
+        self.card = gpu.card
+        self.ledger = gpu.ledger
+        self.thread = _ThreadState()
+        self.torch_devices = [torch.device("cuda", index) for index in range(gpu.card.count)]
+        self.pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.sync_debug_mode = 0
+        self.is_initialized = False
+        self.is_bad_fork = False
+        self.is_closed = False
+        self._live = gpu.ledger.live
+
+    def device_of(self, tensor: Tensor) -> int:
+        try:
+            allocation = self._live.get(_storage_address(tensor))
+            if allocation is not None:
+                return allocation[0]
+            if not hasattr(type(tensor), "__tensor_flatten__"):
+                return HOST
+        except RuntimeError:
+            pass
+        parts = dense_parts(tensor)
+        return self.device_of_storage(_storage_address(parts[0])) if parts else HOST
+
+    def device_of_storage(self, storage_id: int) -> int:
+        allocation = self._live.get(storage_id)
+        return HOST if allocation is None else allocation.device
+
+    def resolve(self, device: Any) -> int:
+        """The index of a device that a script names, which must exist."""
+        if isinstance(device, int):
+            if device < 0:
+                raise RuntimeError("Device index must not be negative")
+            index = device
+        else:
+            with torch._C.DisableTorchFunction():
+                named = torch.device(device)
+            if named.type != "cuda":
+                return HOST
+            index = self.thread.current_device if named.index is None else named.index
+        self.initialize()
+        if index >= self.card.count:
+            raise errors.cuda_error("invalid device ordinal")
+        return index
+
+    def initialize(self) -> None:
+        if self.is_bad_fork:
+            raise RuntimeError(
+                "Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
+                "multiprocessing, you must use the 'spawn' start method"
+            )
+        self.is_initialized = True
+
+    def after_fork(self) -> None:
+        self.is_bad_fork = self.is_initialized
+        self.ledger.after_fork()
+
+    def _stack(self) -> tuple[Call, ...]:
+        call = self.thread.call
+        if call is None:
+            return user_frames()
+        if call.stack is None:
+            call.stack = user_frames()
+        return call.stack
+
+    def require_room(self, device: int, nbytes: int, operation: str) -> None:
+        if not self.ledger.admits(device, nbytes, operation, self._stack()):
+            raise errors.out_of_memory(self.card, self.ledger)
+
+    def place(self, tensor: Tensor, device: int, operation: str) -> None:
+        """Put a tensor that was just made, or resized, on a device. Torch functions must be off."""
+        if type(tensor) is Tensor and tensor.layout is torch.strided:
+            if tensor.is_cpu:
+                self.place_storage(tensor.untyped_storage(), device, operation)
+            return
+        for part in dense_parts(tensor):
+            if part.is_cpu:
+                self.place_storage(part.untyped_storage(), device, operation)
+
+    def place_storage(self, storage: torch.UntypedStorage, device: int, operation: str) -> None:
+        known = self._live.get(storage._cdata)
+        if known is not None:
+            if known.nbytes == self.ledger.rounded(storage.nbytes()):
+                return
+            device = known.device
+        if not self.ledger.add(storage, device, operation, self._stack()):
+            raise errors.out_of_memory(self.card, self.ledger)
+
+    def run(self, call: CallState, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function, and let its operators know on whose behalf they run."""
+        thread = self.thread
+        outer, thread.call = thread.call, call
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.call = outer
+
+    def move(self, tensor: Tensor, target: int, **options: Any) -> Tensor:
+        """Copy a tensor to another device, such that its gradient comes back."""
+        source = self.device_of(tensor)
+        call = CallState(source, target)
+        with modes_off():
+            moved: Tensor = self.run(call, tensor.to, copy=True, **options)
+        self.return_gradient(moved, source)
+        return moved
+
+    def return_gradient(self, tensor: Tensor, source: int, position: int = 0) -> None:
+        """Have the node that made `tensor` send the gradient of one input to that input's device.
+
+        Autograd would do so itself, if it could tell the devices apart.
+        """
+
+        def send_back(gradients: tuple[Any, ...], _outputs: object) -> tuple[Any, ...] | None:
+            gradient = gradients[position]
+            if gradient is None or self.is_closed or self.device_of(gradient) == source:
+                return None
+            if self.thread.call is not None:
+                self.thread.call.ambient = source
+            return (*gradients[:position], self.move(gradient, source), *gradients[position + 1 :])
+
+        with torch._C.DisableTorchFunction():
+            # Each level of `torch.func` has a graph of its own.
+            while True:
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_hook(send_back)
+                if not _functorch.is_functorch_wrapped_tensor(tensor):
+                    return
+                tensor = _functorch.get_unwrapped(tensor)
+
+    def sync(self) -> None:
+        """Count one wait of the host for a device."""
+        call = self.thread.call
+        if call is not None and not call.is_backward:
+            # The CPU's version of a function may read more values than CUDA's.
+            if call.has_synced:
+                return
+            call.has_synced = True
+        self.gpu.host_syncs += 1
+        if self.sync_debug_mode == 2:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if self.sync_debug_mode == 1:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)

@@ -1,0 +1,167 @@
+"""Which devices an operator may mix, and what CUDA says when it may not."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepdoctor.gpu.machine import HOST, Machine, device_name, tensors_in
+
+_SAME_DEVICE = "Expected all tensors to be on the same device, but "
+_MIX_FREELY = frozenset({"copy_", "_foreach_copy_", "is_same_size", "resize_as_", "fill_"})
+INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"})
+# These take no 0-dim host tensor for a number, as the others do.
+_JOINING = frozenset({"cat", "stack"})
+# Not tagged as pointwise, but checked by TensorIterator all the same.
+_ITERATED = frozenset({"mse_loss", "smooth_l1_loss", "floor_divide", "rsub", "_prelu_kernel"})
+_HOST_ARGUMENTS = {
+    "_pack_padded_sequence": ("lengths",),
+    "_ctc_loss": ("input_lengths", "target_lengths"),
+    "_foreach_addcdiv_": ("scalars",),
+    "_foreach_addcmul_": ("scalars",),
+}
+# The generated wrappers of these are named without their overload.
+_STRUCTURED = frozenset(
+    {"addmm", "addmv", "baddbmm", "bmm", "cat", "gather", "mm", "nll_loss_forward", "scatter_add"}
+)
+_OR_MKLDNN = " or input should be a MKLDNN tensor and {} is a dense tensor"
+
+
+class Operand(NamedTuple):
+    name: str
+    tensor: Tensor
+    device: int
+
+
+def type_name(tensor: Tensor, device: int) -> str:
+    """What `Tensor.type()` says."""
+    with torch._C.DisableTorchFunction():
+        name: str = tensor.type()
+    return name if device == HOST else name.replace("torch.", "torch.cuda.", 1)
+
+
+def _operands(machine: Machine, op: Any, args: Any, kwargs: Any) -> Iterator[Operand]:
+    names = [argument.name for argument in op._schema.arguments]
+    exempt = _HOST_ARGUMENTS.get(op._opname, ())
+    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+        if name not in exempt:
+            for tensor in tensors_in([value]):
+                yield Operand(name, tensor, machine.device_of(tensor))
+
+
+def check_operator(machine: Machine, op: Any, args: Any, kwargs: Any) -> None:
+    """Raise what CUDA raises if an ATen operator's tensors are on devices that it can't mix."""
+    name = op._opname
+    if name in _MIX_FREELY or op.namespace != "aten":
+        return
+    if name.startswith("_foreach_") and isinstance(args[0], list):
+        for index in range(len(args[0])):
+            row = [value[index] if isinstance(value, list) else value for value in args]
+            _check_iterated(op, list(_operands(machine, op, row, kwargs)))
+        return
+    operands = list(_operands(machine, op, args, kwargs))
+    if len({operand.device for operand in operands}) > 1:
+        _rule_for(op)(op, operands)
+
+
+def _rule_for(op: Any) -> Callable[[Any, list[Operand]], None]:
+    name = op._opname
+    if name in INDEXING:
+        return _check_indexing
+    if name == "convolution":
+        return _check_convolution
+    if name.startswith("masked_fill"):
+        return _check_masked_fill
+    if torch.Tag.pointwise in op.tags or name in _ITERATED:
+        return _check_iterated
+    return _check_arguments
+
+
+def _without_host_numbers(op: Any, operands: list[Operand]) -> list[Operand]:
+    """Leave out the 0-dim host tensors, which count as numbers unless they are written to."""
+    written = ("self", "out") if op._opname.endswith("_") else ("out",)
+    return [
+        each
+        for each in operands
+        if each.device != HOST or each.tensor.dim() > 0 or each.name in written
+    ]
+
+
+def _check_iterated(op: Any, operands: list[Operand]) -> None:
+    devices = [operand.device for operand in _without_host_numbers(op, operands)]
+    common = next((device for device in devices if device != HOST), HOST)
+    for device in devices:
+        if device != common:
+            raise RuntimeError(
+                f"{_SAME_DEVICE}found at least two devices, "
+                f"{device_name(common)} and {device_name(device)}!"
+            )
+
+
+def _check_arguments(op: Any, operands: list[Operand]) -> None:
+    name = op._opname
+    if name not in _JOINING:
+        operands = _without_host_numbers(op, operands)
+    for operand in operands:
+        if operand.device != operands[0].device:
+            argument = "index" if name == "embedding" else operand.name
+            raise RuntimeError(
+                f"{_SAME_DEVICE}got {argument} is on {device_name(operand.device)}, different "
+                f"from other tensors on {device_name(operands[0].device)} (when checking "
+                f"argument in method wrapper_CUDA_{_wrapper_name(op)})"
+            )
+
+
+def _wrapper_name(op: Any) -> str:
+    name: str = {"stack": "cat", "embedding": "_index_select"}.get(op._opname, op._opname)
+    structured = name.rstrip("_") in _STRUCTURED or name == "_index_select"
+    overload = "" if op._overloadname == "default" else op._overloadname
+    return name if structured else f"{overload}_{name}"
+
+
+def _check_indexing(op: Any, operands: list[Operand]) -> None:
+    indexed = operands[0]
+    for operand in operands[1:]:
+        if operand.name == "indices" and operand.device not in (HOST, indexed.device):
+            raise RuntimeError(
+                "indices should be either on cpu or on the same device as the indexed tensor "
+                f"({device_name(indexed.device)})"
+            )
+    values = [each for each in operands if each.name == "values" and each.tensor.dim() > 0]
+    _check_iterated(op, [indexed, *values])
+
+
+def _check_masked_fill(op: Any, operands: list[Operand]) -> None:
+    filled, mask = operands[:2]
+    if filled.device != mask.device:
+        raise RuntimeError(
+            "expected self and mask to be on the same device, but got mask on "
+            f"{device_name(mask.device)} and self on {device_name(filled.device)}"
+        )
+
+
+def _check_convolution(op: Any, operands: list[Operand]) -> None:
+    image = operands[0]
+    for operand in operands[1:]:
+        if (operand.device == HOST) != (image.device == HOST):
+            raise RuntimeError(
+                f"Input type ({type_name(image.tensor, image.device)}) and {operand.name} type "
+                f"({type_name(operand.tensor, operand.device)}) should be the same"
+                + (_OR_MKLDNN.format(operand.name) if image.device == HOST else "")
+            )
+    _check_arguments(op, operands)
+
+
+def check_recurrent(machine: Machine, args: Any) -> None:
+    """The check of `torch.lstm` and its kin, whose packed form takes batch sizes on the host."""
+    is_packed = isinstance(args[3], (list, tuple))
+    hidden, weights = args[2:4] if is_packed else args[1:3]
+    device = machine.device_of(args[0])
+    for kind, tensors in (("hidden", hidden), ("parameter", weights)):
+        for other in map(machine.device_of, tensors_in([tensors])):
+            if other != device:
+                raise RuntimeError(
+                    f"Input and {kind} tensors are not at the same device, found input tensor at "
+                    f"{device_name(device)} and {kind} tensor at {device_name(other)}"
+                )
