@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepdoctor import losses
     from stepdoctor.gpu import virtual_gpu
     from stepdoctor.watcher import watch
 
-__all__ = ["virtual_gpu", "watch"]
+__all__ = ["losses", "virtual_gpu", "watch"]
 
 # Loaded on first use: scripts set variables that torch reads when it is imported.
 _HOMES = {
@@ -17,6 +18,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module("stepdoctor.losses")
     if name not in _HOMES:
         raise AttributeError(f"module 'stepdoctor' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

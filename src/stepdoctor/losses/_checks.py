@@ -1,0 +1,44 @@
+"""Refuses bad arguments. Tensors are passed by keyword, so that a message can name them.
+
+No check reads a tensor's values, which would make a GPU wait.
+"""
+
+from typing import Any, get_args
+
+from torch import Tensor
+
+
+def check_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+
+
+def check_floating(**tensors: Tensor) -> None:
+    check_tensors(**tensors)
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            raise TypeError(f"{name} must have a floating-point dtype, not {tensor.dtype}")
+
+
+def check_same_device(**tensors: Tensor) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+        raise ValueError(f"the tensors must be on one device: {found}")
+
+
+def check_same_shape(**tensors: Tensor) -> None:
+    if len({tensor.shape for tensor in tensors.values()}) > 1:
+        raise ValueError(
+            f"the shapes must be equal, as nothing is broadcast: {describe_shapes(**tensors)}"
+        )
+
+
+def check_choice(name: str, value: object, literal: Any) -> None:
+    if value not in get_args(literal):
+        choices = ", ".join(map(repr, get_args(literal)))
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+
+
+def describe_shapes(**tensors: Tensor) -> str:
+    return ", ".join(f"{name} has shape {tuple(tensor.shape)}" for name, tensor in tensors.items())

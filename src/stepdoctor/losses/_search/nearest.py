@@ -1,0 +1,80 @@
+"""Each point's nearest neighbour in another cloud."""
+
+import torch
+from torch import Tensor
+
+from stepdoctor.losses._numerics import result_dtype
+from stepdoctor.losses._search.exact import ExactSearch
+from stepdoctor.losses._search.products import finite_copy
+from stepdoctor.losses._search.shortlist import best_of_shortlist
+from stepdoctor.losses._search.sweep import Sweep, sweep_for_winners
+from stepdoctor.losses._search.tree import nearest_by_tree
+
+# Up to this many differences a pair of clouds, taking them all beats setting up a search.
+_FEW_DIFFERENCES = 2**16
+_BLOCK = 2**18
+
+
+def nearest_partners(
+    a: Tensor, b: Tensor, a_lengths: list[int], b_lengths: list[int], *, mutual: bool
+) -> list[Tensor]:
+    """In padded batches: each row of a's nearest in b, then if `mutual` each of b's in a.
+
+    Padding is never chosen, and is itself given any partner.
+    """
+    dtype = result_dtype(a, b)
+    a, b = finite_copy(a.to(dtype)), finite_copy(b.to(dtype))
+    directions = [(a, b, b_lengths), (b, a, a_lengths)][: 1 + mutual]
+    if not a.is_cpu or a.shape[1] * b.shape[1] * a.shape[2] <= _FEW_DIFFERENCES:
+        return [_search_batch(*direction) for direction in directions]
+    partners = [points.new_zeros(points.shape[:2], dtype=torch.long) for points, _, _ in directions]
+    for cloud, (a_length, b_length) in enumerate(zip(a_lengths, b_lengths, strict=True)):
+        if a_length:
+            found = _search_pair(a[cloud, :a_length], b[cloud, :b_length], mutual)
+            for batch, winners in zip(partners, found, strict=True):
+                batch[cloud, : len(winners)] = winners
+    return partners
+
+
+def padding_mask(clouds: Tensor, lengths: list[int]) -> Tensor:
+    """True at the rows of each cloud that lie past its length."""
+    ends = torch.tensor(lengths, device="cpu").to(clouds.device, non_blocking=True)
+    return torch.arange(clouds.shape[1], device=clouds.device) >= ends.unsqueeze(1)
+
+
+def _search_batch(points: Tensor, candidates: Tensor, lengths: list[int]) -> Tensor:
+    if not points.numel():
+        return points.new_zeros(points.shape[:2], dtype=torch.long)
+    padding = padding_mask(candidates, lengths).unsqueeze(1)
+    if not points.is_cpu:
+        return best_of_shortlist(points, candidates, lambda rows: padding)
+    step = _BLOCK // (points.shape[1] * candidates.shape[1])
+    found = []
+    for x, y, skip in zip(*(t.split(step) for t in (points, candidates, padding)), strict=True):
+        distances = torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
+        found.append(distances.masked_fill_(skip, torch.inf).argmin(2))
+    return torch.cat(found)
+
+
+def _search_pair(a: Tensor, b: Tensor, mutual: bool) -> list[Tensor]:
+    forward = nearest_by_tree(a, b)
+    if forward is None:
+        return _sweep_pair(a, b, mutual)
+    return [forward, *(_search_pair(b, a, mutual=False) if mutual else [])]
+
+
+def _sweep_pair(a: Tensor, b: Tensor, mutual: bool) -> list[Tensor]:
+    def search(sweep: Sweep) -> Tensor:
+        tallies = [sweep.row_tally(), *([sweep.column_tally()] if mutual else [])]
+        for rows, columns, tile, scratch in sweep.tiles():
+            if mutual:
+                tallies[1].offer(tile.T, columns, rows, scratch.T)
+            tallies[0].offer(tile, rows, columns, tile)
+        return torch.cat([tally.winners() for tally in tallies])
+
+    sizes = [len(a), len(b)][: 1 + mutual]
+    found = list(sweep_for_winners(a, b, search, sum(sizes)).split(sizes))
+    for winners, points, candidates in zip(found, (a, b), (b, a), strict=False):
+        if winners.min() < 0:
+            ExactSearch(candidates).settle(winners, points)
+    return found

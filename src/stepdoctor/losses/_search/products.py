@@ -1,0 +1,35 @@
+"""Squared distances by matrix product, and how far rounding can move them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def finite_copy(points: Tensor) -> Tensor:
+    """The points with zero for NaN and infinity. The loss still sees those; the search must not."""
+    return points.detach().nan_to_num(0, 0, 0)
+
+
+def harmless_centre(points: Tensor) -> Tensor:
+    """The point of the bounding box that is nearest the origin.
+
+    Subtracting it removes a common offset. Unlike the mean, it makes no coordinate larger, so it
+    cannot drown a tight cluster at the origin in the rounding of a distant one.
+    """
+    low, high = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
+    return low.clamp_min(0).minimum(high)
+
+
+def squared_norms(points: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(points, dim=-1).square_()
+
+
+def rounding_rate(dimensions: int, dtype: torch.dtype) -> float:
+    """Two of a point x's squared distances near d² are in the right order if they differ by more
+    than this times `|x|² + d²`.
+
+    The error of `|x|² - 2xy + |y|²` grows with `|x|² + |y|²`, which is at most `3(|x|² + d²)`, and
+    with the root of the number of terms.
+    """
+    return 16 * math.sqrt(dimensions + 2) * torch.finfo(dtype).eps

@@ -1,0 +1,126 @@
+"""The blocked search on a CPU: one matrix product a tile, read along its rows and its columns."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from stepdoctor.losses._search.products import rounding_rate, squared_norms
+
+_TILE_SIDE = 512
+# Added to a distance to rule its pair out. Norms must stay far below it.
+EXCLUDED = 1e36
+_LARGEST_NORM = 1e30
+# A tally's codes reach twice the number of candidates, and must be exact.
+_MOST_FLOAT32_ROWS = 2**23
+# With more rows than this in doubt, a second sweep in float64 is cheaper than settling each.
+_MOST_DOUBT = 0.2
+
+
+class Tally:
+    """For each point, the lowest score offered so far, and whether another came within rounding.
+
+    `argmin` is many times slower than `amin`. So each score that is within rounding of the lowest
+    adds `candidates + its index` to a code: a code below `2 * candidates` has one term, and names
+    the winner for certain.
+    """
+
+    def __init__(self, norms: Tensor, candidates: int, dimensions: int) -> None:
+        self._candidates = candidates
+        self._rate = rounding_rate(dimensions, norms.dtype)
+        self._slack = (norms * self._rate).add_(dimensions * torch.finfo(norms.dtype).tiny)
+        self._terms = torch.arange(candidates, 2 * candidates, dtype=norms.dtype, device="cpu")
+        self._lowest = torch.full_like(norms, torch.inf)
+        self._codes = torch.zeros_like(norms)
+
+    def offer(self, scores: Tensor, rows: slice, columns: slice, scratch: Tensor) -> None:
+        """`scratch` is laid out like `scores`, and may be `scores` itself."""
+        before = self._lowest[rows]
+        lowest = scores.amin(1).minimum(before)
+        limit = torch.add(lowest, lowest.abs(), alpha=self._rate).add_(self._slack[rows])
+        # Comparisons are vectorised only when they write floats.
+        torch.le(scores, limit.unsqueeze(1), out=scratch)
+        self._codes[rows].mul_(before.le_(limit)).addmv_(scratch, self._terms[columns])
+        before.copy_(lowest)
+
+    def winners(self) -> Tensor:
+        """Each point's best candidate, or -1 where that is in doubt."""
+        index = self._codes.long().sub_(self._candidates)
+        return index.masked_fill_(index >= self._candidates, -1)
+
+
+class Sweep:
+    """The squared distances from `points` to `others`, a tile at a time."""
+
+    def __init__(self, points: Tensor, others: Tensor, dtype: torch.dtype) -> None:
+        self._symmetric = points is others
+        self._dimensions = width = points.shape[1]
+        centre = others.mean(0)
+        # [x, |x|², 1] · [-2y, 1, |y|²] is the whole squared distance, in one product.
+        self._left = _extended(points, centre, dtype)
+        self._right = self._left.clone() if self._symmetric else _extended(others, centre, dtype)
+        self._row_norms = self._left[:, width].clone()
+        self._column_norms = self._right[:, width].clone()
+        self._right[:, :width] *= -2
+        self._right[:, width] = 1
+        self._right[:, width + 1] = self._column_norms
+
+    def is_in_range(self) -> bool:
+        return all(norms.max() < _LARGEST_NORM for norms in (self._row_norms, self._column_norms))
+
+    def row_tally(self) -> Tally:
+        return Tally(self._row_norms, len(self._right), self._dimensions)
+
+    def column_tally(self) -> Tally:
+        return Tally(self._column_norms, len(self._left), self._dimensions)
+
+    def tiles(self) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """Rows, columns, their distances and a scratch tile. Each tile overwrites the last.
+
+        Of a set's distances to itself, only the tiles on and above the diagonal are computed.
+        """
+        row_count, column_count = len(self._left), len(self._right)
+        height = min(row_count, max(_TILE_SIDE, _TILE_SIDE**2 // column_count))
+        width = min(column_count, max(_TILE_SIDE, _TILE_SIDE**2 // row_count))
+        memory = self._left.new_empty(2, height * width)
+        for top in range(0, row_count, height):
+            rows = slice(top, min(top + height, row_count))
+            for left in range(top if self._symmetric else 0, column_count, width):
+                columns = slice(left, min(left + width, column_count))
+                shape = (rows.stop - top, columns.stop - left)
+                tile, scratch = memory[:, : shape[0] * shape[1]].unflatten(1, shape)
+                # Autocast leaves a call with `out` alone.
+                torch.mm(self._left[rows], self._right[columns].T, out=tile)
+                yield rows, columns, tile, scratch
+
+
+def sweep_for_winners(
+    points: Tensor, others: Tensor, search: Callable[[Sweep], Tensor], count: int
+) -> Tensor:
+    """The `count` winners that `search` finds, in the cheapest precision that decides most."""
+    winners = None
+    for dtype in _precisions(max(len(points), len(others))):
+        sweep = Sweep(points, others, dtype)
+        if sweep.is_in_range():
+            winners = search(sweep)
+            if int((winners < 0).sum()) <= _MOST_DOUBT * count:
+                break
+        del sweep
+    return points.new_full((count,), -1, dtype=torch.long) if winners is None else winners
+
+
+def _precisions(rows: int) -> list[torch.dtype]:
+    # set_float32_matmul_precision lets a CPU multiply float32 matrices in fewer bits.
+    full = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return [torch.float32, torch.float64] if full and rows < _MOST_FLOAT32_ROWS else [torch.float64]
+
+
+def _extended(points: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[x, |x|², 1]` for each centred point x."""
+    width = points.shape[1]
+    extended = points.new_empty(len(points), width + 2, dtype=dtype)
+    centred = extended[:, :width]
+    torch.sub(points.to(torch.promote_types(points.dtype, dtype)), centre, out=centred)
+    extended[:, width] = squared_norms(centred)
+    extended[:, width + 1] = 1
+    return extended

@@ -1,0 +1,89 @@
+"""The WGAN gradient penalty of Gulrajani et al. (2017)."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from stepdoctor.losses._checks import (
+    check_choice,
+    check_floating,
+    check_same_device,
+    check_same_shape,
+)
+from stepdoctor.losses._input_gradient import check_graph, squared_gradient_norms
+from stepdoctor.losses._numerics import Reduction, reduce_losses, safe_sqrt
+
+
+def gradient_penalty(
+    critic: Callable[..., Tensor],
+    real: Tensor,
+    fake: Tensor,
+    *,
+    condition: Any = None,
+    one_sided: bool = False,
+    target: float = 1.0,
+    generator: torch.Generator | None = None,
+    scaler: GradScaler | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """The mean of `(|gradient| - 1)²`, at a random point between each real and fake sample.
+
+    The gradient reaches the critic, and never what made `real` or `fake`.
+
+    Args:
+        critic: maps a batch to one row of scores a sample. A row's scores are summed.
+        real: floats of shape (samples, ...).
+        fake: floats of the same shape.
+        condition: the critic's second argument, or a tuple of its further arguments.
+        one_sided: penalise only the norms above the target.
+        target: the norm to aim for.
+        generator: the source of the random points, on the samples' device.
+        scaler: the run's GradScaler, under float16. The result is not scaled.
+        reduction: "mean", "sum", or "none" for one value a sample.
+    """
+    check_floating(real=real, fake=fake)
+    check_same_shape(real=real, fake=fake)
+    check_same_device(real=real, fake=fake)
+    check_choice("reduction", reduction, Reduction)
+    if not real.ndim:
+        raise ValueError("real and fake must have shape (samples, ...), not ()")
+    if not isinstance(condition, tuple):
+        condition = () if condition is None else (condition,)
+    share = torch.rand(
+        (len(real),) + (1,) * (real.ndim - 1),
+        dtype=torch.promote_types(real.dtype, fake.dtype),
+        device=real.device,
+        generator=generator,
+    )
+    between = (share * real.detach() + (1 - share) * fake.detach()).requires_grad_()
+    # Evaluation code logs the penalty under no_grad.
+    with torch.enable_grad():
+        with _twice_differentiable(critic):
+            scores = critic(between, *condition)
+        check_graph(scores=scores, real=between)
+        squares = squared_gradient_norms(
+            scores, between, [torch.ones_like(scores)], scaler, own_inputs=True
+        )
+    excess = safe_sqrt(squares) - target
+    return reduce_losses((excess.relu() if one_sided else excess).square(), reduction)
+
+
+@contextmanager
+def _twice_differentiable(critic: Callable[..., Tensor]) -> Iterator[None]:
+    """Turns off the kernels that have no second derivative."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        # Nothing is compiled until dynamo is imported, which takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if isinstance(critic, nn.Module) and any(
+            isinstance(m, nn.RNNBase) for m in critic.modules()
+        ):
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield
