@@ -1,0 +1,63 @@
+"""A report as one web page that needs no network and runs no script."""
+
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from stepdoctor.findings import Report
+from stepdoctor.render.page.charts import format_number, lay_out_charts
+from stepdoctor.render.page.layers import layer_rows
+from stepdoctor.render.page.quotes import quote_sources
+from stepdoctor.render.terminal import counted, file_and_line, printable
+
+# With the limits on charts, layers and quotes, these bound the page's size.
+_MOST_FINDINGS = 50
+_MOST_ITEMS = 20
+_LONGEST_TEXT = 1000
+
+
+def render_html(report: Report) -> str:
+    findings = report.findings[:_MOST_FINDINGS]
+    return _PAGE.render(
+        report=report,
+        findings=findings,
+        severities=Counter(finding.severity for finding in report.findings),
+        timeline=lay_out_charts(report.history, findings, report.steps),
+        layers=layer_rows(report.layers),
+        layer_states=Counter(layer.state for layer in report.layers),
+    )
+
+
+def _legible(value: object) -> object:
+    """Applied to everything that the template prints, before it is escaped."""
+    if isinstance(value, Markup) or not isinstance(value, str):
+        return value
+    return "\n".join(map(printable, _clip(value).split("\n")))
+
+
+def _clip(text: str) -> str:
+    text = text.replace("\r\n", "\n")
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+
+
+def _split_code(text: str) -> list[str]:
+    """Prose and `code` by turns."""
+    text = _clip(text)
+    return [text] if text.count("`") % 2 else text.split("`")
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "page"),
+    autoescape=True,
+    finalize=_legible,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(most_items=_MOST_ITEMS, file_and_line=file_and_line)
+_TEMPLATES.filters.update(
+    counted=counted, number=format_number, quotes=quote_sources, split_code=_split_code
+)
+_PAGE = _TEMPLATES.get_template("page.html")

@@ -1,0 +1,1 @@
+"""The web page's templates, and the layout of its parts."""

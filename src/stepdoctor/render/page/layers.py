@@ -1,0 +1,56 @@
+"""Fits any number of layers into a table of bounded length."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from stepdoctor.findings import LayerGradient
+
+_USUAL_ROWS = 60
+_MOST_ROWS = 120
+_WORST_FIRST = ("non-finite", "none", "zero", "flowing", "frozen")
+_SHORTEST_BAR = 4
+
+
+@dataclass
+class LayerRow:
+    """One layer, or neighbours shown together under their worst state."""
+
+    layers: list[LayerGradient]
+    state: str
+    layers_in_state: int
+    norm: float | None
+    bar: float = 0
+    """The norm on a logarithmic scale, in percent."""
+    gradient_stops_before: bool = False
+
+
+def layer_rows(layers: list[LayerGradient]) -> list[LayerRow]:
+    size = math.ceil(len(layers) / _USUAL_ROWS)
+    runs = (list(run) for _, run in groupby(layers, key=lambda layer: layer.state))
+    groups = [group for run in runs for group in _split(run, size)]
+    if len(groups) > _MOST_ROWS:
+        groups = _split(layers, size)
+    rows = [_row(group) for group in groups]
+
+    powers = [(row, math.log10(row.norm)) for row in rows if row.norm and 0 < row.norm < math.inf]
+    top = max((power for _, power in powers), default=0)
+    # At least three decades, so that norms which differ a little look alike.
+    decades = max([3, *(top - power for _, power in powers)])
+    for row, power in powers:
+        row.bar = round(100 - (100 - _SHORTEST_BAR) * (top - power) / decades, 1)
+
+    for earlier, later in pairwise(row for row in rows if row.state != "frozen"):
+        later.gradient_stops_before = later.state == "flowing" and earlier.state in ("none", "zero")
+    return rows
+
+
+def _split(layers: list[LayerGradient], size: int) -> list[list[LayerGradient]]:
+    return [layers[start : start + size] for start in range(0, len(layers), size)]
+
+
+def _row(layers: list[LayerGradient]) -> LayerRow:
+    state = min((layer.state for layer in layers), key=_WORST_FIRST.index)
+    alike = [layer for layer in layers if layer.state == state]
+    norms = [layer.gradient_norm for layer in alike if layer.gradient_norm is not None]
+    return LayerRow(layers, state, len(alike), max(norms, default=None))
