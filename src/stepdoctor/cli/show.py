@@ -11,7 +11,7 @@ from stepdoctor.cli.report_files import ReportFiles
 from stepdoctor.findings import Report
 from stepdoctor.findings.merge import merge_reports
 from stepdoctor.render.json_file import read_json
-from stepdoctor.render.terminal import Terminal, wants_color
+from stepdoctor.render.terminal import Terminal, places_under, wants_color
 
 
 @click.command()
@@ -29,8 +29,7 @@ def show(paths: tuple[str, ...], html: str | None) -> None:
     except ValueError as error:
         raise click.UsageError(str(error)) from None
 
-    color = wants_color(sys.stdout)
-    text = Terminal(color).report(report)
+    text = Terminal(wants_color(sys.stdout), places_under(os.getcwd())).report(report)
     click.echo(text.encode(sys.stdout.encoding, "backslashreplace"), nl=False)
     for problem in page.save(report):
         raise click.ClickException(problem)
