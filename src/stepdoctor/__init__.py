@@ -1,4 +1,7 @@
-"""Names the line that broke your PyTorch training."""
+"""Names the line that broke your PyTorch training.
+
+PYTEST_DONT_REWRITE: `stepdoctor run -m pytest` imports this package before pytest can.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,6 +15,8 @@ __all__ = ["losses", "virtual_gpu", "watch"]
 
 # Loaded on first use: scripts set variables that torch reads when it is imported.
 _HOMES = {
+    "load_ipython_extension": "stepdoctor.integrations.ipython",
+    "unload_ipython_extension": "stepdoctor.integrations.ipython",
     "virtual_gpu": "stepdoctor.gpu",
     "watch": "stepdoctor.watcher",
 }

@@ -12,6 +12,7 @@ import click
 from stepdoctor.cli.program import find_module, find_script
 from stepdoctor.cli.report_files import ReportFiles, check_writable_folder
 from stepdoctor.cli.run import Run
+from stepdoctor.cli.show import show
 from stepdoctor.render.terminal import printable
 
 
@@ -128,7 +129,7 @@ def explain(words: tuple[str, ...]) -> None:
 
     text = " ".join(words)
     if text == "-":
-        text = click.get_text_stream("stdin", errors="replace").read()
+        text = sys.stdin.buffer.read().decode(errors="replace")
     text = text.strip()
     if not text:
         raise click.UsageError("name a rule, or give an error's text: stepdoctor explain graph-cut")
@@ -160,6 +161,9 @@ def rules() -> None:
     for rule in known:
         name = click.style(rule.name.ljust(name_width), bold=True)
         click.echo(f"{name}  {rule.family.ljust(family_width)}  {rule.summary}")
+
+
+commands.add_command(show)
 
 
 def _items(values: Iterable[str]) -> frozenset[str]:

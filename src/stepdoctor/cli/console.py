@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 
 from stepdoctor.findings import Finding, Report
-from stepdoctor.render.terminal import Terminal, places_under, printable, wants_color
+from stepdoctor.render.terminal import Terminal, identity, places_under, printable, wants_color
 
 
 class Console:
@@ -23,13 +23,13 @@ class Console:
     def alarms(self, report: Report) -> None:
         """Print the errors and warnings that have not been printed."""
         for finding in list(report.findings):
-            if finding.is_alarm and _identity(finding) not in self._shown:
+            if finding.is_alarm and identity(finding) not in self._shown:
                 self._show(finding)
 
     def summary(self, report: Report, cut_short: str | None) -> None:
-        earlier = any(_identity(finding) in self._shown for finding in report.findings)
+        earlier = any(identity(finding) in self._shown for finding in report.findings)
         for finding in report.findings:
-            if _identity(finding) not in self._shown:
+            if identity(finding) not in self._shown:
                 self._show(finding)
         # By now the first findings have scrolled away, their counts have grown, and a root
         # cause may have taken the place of some.
@@ -42,7 +42,7 @@ class Console:
         self._write(f"stepdoctor: {printable(line)}\n")
 
     def _show(self, finding: Finding) -> None:
-        self._shown.add(_identity(finding))
+        self._shown.add(identity(finding))
         self._write("\n" + self._terminal.finding(finding))
 
     def _write(self, text: str) -> None:
@@ -60,7 +60,3 @@ class Console:
         if descriptor is not None:
             with suppress(OSError):
                 os.close(descriptor)
-
-
-def _identity(finding: Finding) -> tuple[object, ...]:
-    return finding.rule, finding.severity, finding.file, finding.line

@@ -27,7 +27,9 @@ class TimedCells:
         original = compiler.__call__
 
         def compile_named(compiler: Any, tree: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(tree, ast.AST) and name.startswith("<timed ") and self._name:
+            self._name = self._name or name
+            timed = self._source.split(maxsplit=1)[:1] == ["%%time"]
+            if timed and name.startswith("<timed ") and isinstance(tree, ast.AST):
                 body = self._source.lstrip().partition("\n")[2]
                 ast.increment_lineno(tree, blank_lines(self._source) + 1 + blank_lines(body))
                 remember_source(self._name, self._source)
@@ -37,10 +39,9 @@ class TimedCells:
         self._patches = Patches()
         self._patches.replace(compiler, "__call__", compile_named)
 
-    def begin(self, source: str, name: str) -> None:
-        """Say which cell is about to run, and what to call it if it is timed."""
-        self._source = source
-        self._name = name if source.split(maxsplit=1)[:1] == ["%%time"] else ""
+    def begin(self, source: str, name: str = "") -> None:
+        """Say which cell is about to run. Its name is otherwise the next that IPython compiles."""
+        self._source, self._name = source, name
 
     def close(self) -> None:
         self._patches.close()

@@ -36,6 +36,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def identity(finding: Finding) -> tuple[object, ...]:
+    """What stays the same as a finding's count and evidence grow, so that it is printed once."""
+    return finding.rule, finding.severity, finding.file, finding.line
+
+
 def file_and_line(file: str, line: int | None) -> str:
     return file if line is None else f"{file}:{line}"
 

@@ -1,0 +1,232 @@
+"""`%load_ext stepdoctor`: one watch over all later cells, with findings under the cell."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from stepdoctor.findings import Finding, Report
+from stepdoctor.integrations.cells import TimedCells
+from stepdoctor.patching.patches import Patches
+from stepdoctor.render.terminal import Terminal, identity, places_under, wants_color
+from stepdoctor.watcher import Settings, Watcher, hide_own_frames
+
+_USAGE = "%stepdoctor [gpu NAME|SIZE|off] [ignore RULE]"
+
+_notebooks: dict[Any, "_Notebook"] = {}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    unload_ipython_extension(shell)
+    _notebooks[shell] = _Notebook(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    if notebook := _notebooks.pop(shell, None):
+        notebook.close()
+
+
+class _Notebook:
+    def __init__(self, shell: Any) -> None:
+        from IPython.core.error import UsageError
+
+        try:
+            self._settings = Settings.from_pyproject(Path.cwd())
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self._shell = shell
+        self._stream = sys.stderr
+        self._terminal = Terminal(hasattr(shell, "kernel") or wants_color(sys.stderr), self._place)
+        self._file_place = places_under(Path.cwd())
+        self._depth = 0
+        self._holding = False
+        self._virtual_gpu = ExitStack()
+        self._start_watch()
+
+        self._patches = Patches()
+        self._timed = TimedCells(shell)
+        self._patches.callback(self._timed.close)
+        self._show_traceback = shell.showtraceback
+        self._patches.replace(shell, "showtraceback", self._on_traceback)
+        for event, handler in ("pre_run_cell", self._before), ("post_run_cell", self._after):
+            shell.events.register(event, handler)
+            self._patches.callback(shell.events.unregister, event, handler)
+        shell.register_magic_function(self.magic, magic_name="stepdoctor")
+        self._patches.callback(shell.magics_manager.magics["line"].pop, "stepdoctor", None)
+        self._patches.callback(vars(shell.magics_manager.user_magics).pop, "stepdoctor", None)
+
+    def close(self) -> None:
+        self._patches.close()
+        self._end_watch()
+        self._virtual_gpu.close()
+
+    def magic(self, line: str) -> None:
+        """Show the findings so far, or change how stepdoctor watches.
+
+        %stepdoctor              all findings so far
+        %stepdoctor gpu t4       run later cells on a virtual GPU: a card, or a size like 128MiB
+        %stepdoctor gpu off      back to the real machine
+        %stepdoctor ignore RULE  leave out a rule's findings
+
+        A change starts the watch afresh.
+        """
+        from IPython.core.error import UsageError
+
+        try:
+            match line.partition("#")[0].replace("=", " ").split():
+                case []:
+                    self._write(self._terminal.report(self._named(self._watcher.report)))
+                case ["gpu" | "--gpu", *words] if words:
+                    self._switch_gpu(" ".join(words))
+                case ["ignore" | "--ignore", *names] if names:
+                    self._ignore(names)
+                case _:
+                    raise ValueError(f"the forms are {_USAGE}")
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def _switch_gpu(self, card: str) -> None:
+        from stepdoctor import virtual_gpu
+        from stepdoctor.gpu import parse_gpu
+
+        if card != "off":
+            parse_gpu(card)
+        # The watch patches on top of the virtual GPU, so it comes off first.
+        self._end_watch()
+        try:
+            self._virtual_gpu.close()
+            if card != "off":
+                self._virtual_gpu.enter_context(virtual_gpu(card))
+        finally:
+            self._start_watch()
+
+    def _ignore(self, names: Iterable[str]) -> None:
+        from stepdoctor.rules import all_rules
+
+        for name in names:
+            if name not in all_rules():
+                raise ValueError(f"unknown rule {name!r}: `!stepdoctor rules` lists them")
+        ignore = self._settings.ignore | frozenset(names)
+        self._settings = dataclasses.replace(self._settings, ignore=ignore)
+        self._end_watch()
+        self._start_watch()
+
+    def _start_watch(self) -> None:
+        self._watcher = Watcher(self._settings, on_finding=self._on_finding)
+        self._watcher.start()
+        self._mark_cell_start()
+
+    def _end_watch(self) -> None:
+        self._holding = True
+        self._watcher.close(finished=False)
+        self._report_cell()
+
+    def _mark_cell_start(self) -> None:
+        report = self._watcher.report
+        self._counts = {identity(finding): finding.count for finding in report.findings}
+        self._first_step = report.steps
+        self._disclosed = {*report.unwatched, *report.disabled}
+        self._shown: set[object] = set()
+        self._examined: BaseException | None = None
+        self._holding = False
+
+    def _before(self, info: Any) -> None:
+        # `%%capture` and `%run` run cells within a cell.
+        self._depth += 1
+        self._timed.begin(info.raw_cell)
+        if self._depth == 1:
+            self._stream = sys.stderr
+            self._mark_cell_start()
+            self._watcher.resume()
+
+    def _after(self, result: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        error = result and result.error_in_exec
+        self._examine(error)
+        self._examined = None
+        if not self._depth:
+            self._holding = True
+            self._watcher.settle(finished=not error)
+            self._report_cell()
+            self._mark_cell_start()
+
+    def _on_traceback(self, *args: Any, **kwargs: Any) -> Any:
+        if error := sys.exception():
+            self._examine(error)
+            hide_own_frames(error)
+        return self._show_traceback(*args, **kwargs)
+
+    def _examine(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception) and error is not self._examined:
+            self._examined = error
+            # The finding comes after the traceback, where the eye lands.
+            self._holding = True
+            self._watcher.crashed(error)
+
+    def _on_finding(self, finding: Finding) -> None:
+        if finding.is_alarm and not self._holding:
+            self._show(finding)
+
+    def _report_cell(self) -> None:
+        """Say what happened since the cell began, and nothing for a cell that didn't train."""
+        report = self._watcher.report
+        # A rerun erases the cell's output, so a fault that happened again is shown again.
+        findings = [f for f in report.findings if f.count > self._counts.get(identity(f), 0)]
+        for finding in findings:
+            if identity(finding) not in self._shown:
+                self._show(finding)
+        steps = report.steps - self._first_step
+        disabled = [part for part in report.disabled if part not in self._disclosed]
+        if steps or findings or disabled:
+            cell = dataclasses.replace(
+                report,
+                steps=steps,
+                findings=findings,
+                unwatched=report.unwatched if steps else [],
+            )
+            self._write(self._terminal.summary(cell))
+
+    def _show(self, finding: Finding) -> None:
+        self._shown.add(identity(finding))
+        (named,) = self._named(Report(findings=[finding])).findings
+        self._write(self._terminal.finding(named) + "\n")
+
+    def _named(self, report: Report) -> Report:
+        """Rewrite the places that findings mention in their text, such as `1234567.py:3`."""
+
+        def rename(text: str) -> str:
+            for file in self._cell_numbers():
+                name = Path(file).name
+                if name in text:
+                    pattern = rf"(?:{re.escape(file)}|{re.escape(name)}):(\d+)"
+                    text = re.sub(pattern, rf"{self._place(file, None)}, line \1", text)
+            return text
+
+        findings = [
+            dataclasses.replace(
+                finding,
+                message=rename(finding.message),
+                evidence=[rename(text) for text in finding.evidence],
+                fix=rename(finding.fix),
+            )
+            for finding in report.findings
+        ]
+        return dataclasses.replace(report, findings=findings)
+
+    def _cell_numbers(self) -> dict[str, int]:
+        # What IPython's own tracebacks use. It covers the cells that ran before we were loaded.
+        return getattr(self._shell.compile, "_filename_map", {})
+
+    def _place(self, file: str, line: int | None) -> str:
+        number = self._cell_numbers().get(file)
+        if number is None:
+            return self._file_place(file, line)
+        return f"cell In[{number}]" + ("" if line is None else f", line {line}")
+
+    def _write(self, text: str) -> None:
+        sys.stdout.flush()
+        self._stream.write(text)
+        self._stream.flush()
