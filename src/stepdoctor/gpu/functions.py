@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
+from torch._C import _is_any_autocast_enabled
+from torch.utils._device import DeviceContext, _device_constructors
 
 from stepdoctor.gpu import errors, mixing
 from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, tensors_in
@@ -19,6 +20,8 @@ _SPARSE_CONSTRUCTORS = frozenset(each for each in _CONSTRUCTORS if "sparse" in e
 # The tensors that these take are only sizes and values: `torch.arange(count)` is on the host.
 _FROM_NUMBERS = _CONSTRUCTORS - _FROM_DATA - _SPARSE_CONSTRUCTORS - {torch.nested.nested_tensor}
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
+_OPTIONS = ("device", "generator", "pin_memory")
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 _GETTER = type(Tensor.shape.__get__)  # type: ignore[attr-defined]
 
 
@@ -30,20 +33,22 @@ class FunctionMode(QuietMode):
         self._special.update(dict.fromkeys(_FROM_DATA, self._from_data))
         self._special[Tensor.new_tensor] = self._new_tensor
         self._special[Tensor.backward] = self._tensor_backward
-        for entry in (torch.autograd.backward, torch.autograd.grad):
-            self._special[inspect.unwrap(entry)] = lambda func, *args, **kwargs: func(
-                *args, **kwargs
-            )
+        self._special.update(dict.fromkeys(_RECURRENT, self._recurrent))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             if self._machine.is_closed:
                 return func(*args, **(kwargs or {}))
+            if func in _CONSTRUCTORS and torch._C._len_torch_function_stack():
+                kwargs = _with_default_device(kwargs or {})
             special = self._special.get(func)
             if special is not None:
                 return special(func, *args, **(kwargs or {}))
             if type(func) is _GETTER:
                 return func(*args)
+            if func is torch.autograd.backward or func is torch.autograd.grad:
+                # torch hands us whatever now has that name, whose wrappers have already run.
+                return inspect.unwrap(func)(*args, **(kwargs or {}))
             return self.call(func, args, kwargs or {})
         except Exception as error:
             del args, kwargs
@@ -58,7 +63,7 @@ class FunctionMode(QuietMode):
         if len(devices) > 1:
             return self._call_mixed(func, args, kwargs, tensors)
         ambient = devices.pop() if devices and func not in _FROM_NUMBERS else HOST
-        if kwargs and not kwargs.keys().isdisjoint(("device", "generator", "pin_memory")):
+        if _is_any_autocast_enabled() or (kwargs and not kwargs.keys().isdisjoint(_OPTIONS)):
             return self._call_with_options(CallState(ambient), func, args, kwargs)
         thread = machine.thread
         outer, thread.call = thread.call, CallState(ambient)
@@ -86,6 +91,9 @@ class FunctionMode(QuietMode):
             result = machine.run(call, func, *args, **{**kwargs, "pin_memory": False})
             machine.pinned.add(result.untyped_storage())
             return result
+        if call.ambient != HOST and torch.is_autocast_enabled("cpu"):
+            with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
+                return machine.run(call, func, *args, **kwargs)
         result = machine.run(call, func, *args, **kwargs)
         if func in _SPARSE_CONSTRUCTORS and call.target not in (None, machine.device_of(result)):
             return machine.move(result, call.ambient)
@@ -93,8 +101,6 @@ class FunctionMode(QuietMode):
 
     def _call_mixed(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         machine = self._machine
-        if func in _RECURRENT:
-            mixing.check_recurrent(machine, args)
         with torch._C.DisableTorchFunction():
             shaped = [tensor for tensor in tensors if tensor.dim() > 0]
             ambient = max(map(machine.device_of, shaped[:1] or tensors))
@@ -141,10 +147,34 @@ class FunctionMode(QuietMode):
             kwargs["dtype"] = tensor.dtype
         return self._from_data(torch.tensor, *args, **kwargs)
 
+    def _recurrent(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return self.call(func, args, kwargs)
+        device = mixing.recurrent_device(self._machine, args)
+        outputs = self._machine.run(CallState(device), func, *args)
+        is_training = args[7 if isinstance(args[3], (list, tuple)) else 6]
+        if device != HOST and not is_training and torch.backends.cudnn.enabled:
+            for output in outputs:
+                if output.grad_fn is not None:
+                    output.grad_fn.register_prehook(_refuse_backward_in_evaluation)
+        return outputs
+
     def _tensor_backward(self, _func: Any, tensor: Tensor, /, **kwargs: Any) -> None:
         # With the mode on, so that whoever wraps `torch.autograd.backward` sees the devices.
         with self:
             torch.autograd.backward(tensor, kwargs.pop("gradient", None), **kwargs)
+
+
+def _with_default_device(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Apply `set_default_device`, whose own mode lies beneath ours and would come too late."""
+    bottom = torch._C._get_function_stack_at(0)
+    if kwargs.get("device") is None and isinstance(bottom, DeviceContext):
+        return {**kwargs, "device": bottom.device}
+    return kwargs
+
+
+def _refuse_backward_in_evaluation(_gradients: object) -> None:
+    raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
 
 def _writes_to_host(machine: Machine, func: Any, args: Any) -> bool:

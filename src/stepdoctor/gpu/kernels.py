@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from stepdoctor.gpu import errors
+from stepdoctor.gpu.machine import tensors_in
 
 _INTEGER_NAMES = {
     torch.uint8: "Byte",
@@ -23,6 +26,9 @@ _PRODUCT_KERNELS = {
     "addmv": "addmv_impl_cuda",
     "dot": "dot",
 }
+HALF_TYPES = (torch.float16, torch.bfloat16)
+PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"})
+"""A card adds these up in float32. So do we: most CPUs are very slow at them in half precision."""
 # What the CPU's kernel says where CUDA's trips an assertion.
 _ASSERTIONS = {
     "embedding": "index out of range",
@@ -44,6 +50,20 @@ CHECKS: dict[str, Callable[[str, Any], None]] = dict.fromkeys(
     _PRODUCT_KERNELS, _refuse_integer_product
 )
 """By operator: raises for arguments that only the CPU accepts."""
+
+
+def run_in_float32(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute an operator on half-precision tensors in float32, and round its result."""
+    kinds = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
+    if len(kinds) > 1:
+        return op(*args, **kwargs)  # The kernel has its own words for this mistake.
+    (half,) = kinds
+    result = op(*_converted(args, half, torch.float32), **kwargs)
+    return _converted(result, torch.float32, half)
+
+
+def _converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda each: each.to(new) if each.dtype is old else each, values)
 
 
 def recover(error: Exception, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -47,9 +47,16 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Run work of our own, which no mode should see."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold the data of a sparse, wrapped or batched one."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with unseen():
         if _functorch.is_functorch_wrapped_tensor(tensor):
             return dense_parts(_functorch.get_unwrapped(tensor))
         if is_traceable_wrapper_subclass(tensor):
@@ -105,6 +112,8 @@ class Machine:
         self.thread = _ThreadState()
         self.torch_devices = [torch.device("cuda", index) for index in range(gpu.card.count)]
         self.pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.has_cuda_tensor_type = False
+        """`set_default_tensor_type` has named a CUDA type, which `torch.Tensor(...)` obeys."""
         self.sync_debug_mode = 0
         self.is_initialized = False
         self.is_bad_fork = False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stepdoctor.gpu import errors
 from stepdoctor.gpu.machine import HOST, CallState, Machine, dense_parts, device_name
 from stepdoctor.gpu.mixing import type_name
 
@@ -42,6 +43,7 @@ class TensorMethods:
             tensor.copy_: self._copy,
             tensor.numpy: self._numpy,
             tensor.__array__: self._numpy,
+            tensor.__dlpack__: self._dlpack,
             tensor.tolist: self._read,
             tensor.__repr__: self._repr,
             tensor.pin_memory: self._pin_memory,
@@ -168,6 +170,11 @@ class TensorMethods:
                 )
             tensor = self._machine.move(tensor.detach(), HOST)
         return convert(tensor, *args, **kwargs)
+
+    def _dlpack(self, export: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if self._machine.device_of(tensor) != HOST:
+            raise errors.not_emulated("sharing device memory with another library (DLPack)")
+        return export(tensor, *args, **kwargs)
 
     def _read(self, read: Any, tensor: Tensor) -> Any:
         if self._machine.device_of(tensor) != HOST:

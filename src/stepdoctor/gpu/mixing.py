@@ -153,8 +153,8 @@ def _check_convolution(op: Any, operands: list[Operand]) -> None:
     _check_arguments(op, operands)
 
 
-def check_recurrent(machine: Machine, args: Any) -> None:
-    """The check of `torch.lstm` and its kin, whose packed form takes batch sizes on the host."""
+def recurrent_device(machine: Machine, args: Any) -> int:
+    """The one device of `torch.lstm` or its kin, whose packed form has batch sizes on the host."""
     is_packed = isinstance(args[3], (list, tuple))
     hidden, weights = args[2:4] if is_packed else args[1:3]
     device = machine.device_of(args[0])
@@ -165,3 +165,4 @@ def check_recurrent(machine: Machine, args: Any) -> None:
                     f"Input and {kind} tensors are not at the same device, found input tensor at "
                     f"{device_name(device)} and {kind} tensor at {device_name(other)}"
                 )
+    return device

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction
+from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepdoctor.gpu import errors, kernels, mixing, output_size
@@ -14,7 +14,17 @@ from stepdoctor.gpu.randomness import Generators
 
 # A smaller output is made first and counted afterwards, which is quicker than foreseeing it.
 _WORTH_FORESEEING = 64 * MIB
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def _has_kernel(op: Any, key: DispatchKey) -> bool:
+    is_known = torch._C._dispatch_has_kernel(op.name())
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 class _Operator:
@@ -27,6 +37,8 @@ class _Operator:
         returns, tags = op._schema.returns, op.tags
         # `lift_fresh` is how `torch.tensor` announces a tensor that it filled by hand.
         self.is_view = op.is_view and self.name != "lift_fresh"
+        # These are taken apart before they reach us, except in inference mode.
+        self.is_composite = _has_kernel(op, _COMPOSITE) and not _has_kernel(op, DispatchKey.CPU)
         self.is_fresh = self.name == "lift_fresh" or any(not each.alias_info for each in returns)
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_per_item = self.name.startswith("_foreach_")
@@ -43,7 +55,13 @@ class _Operator:
         )
         # A kernel that has run can't take back its update of the running statistics.
         self.foresee_from = 0 if self.name == "native_batch_norm" else _WORTH_FORESEEING
+        self.adds_in_float32 = self.name in kernels.PRODUCTS and op._overloadname == "default"
         self.check = kernels.CHECKS.get(self.name)
+
+
+def _is_filled_by_hand(operator: _Operator, args: Any) -> bool:
+    # NumPy's memory, which stays on the host, is the kind that can't be resized.
+    return operator.name == "lift_fresh" and args[0].untyped_storage().resizable()
 
 
 class OperatorMode(TorchDispatchMode):
@@ -75,6 +93,8 @@ class OperatorMode(TorchDispatchMode):
                     if isinstance(func, torch._ops.HigherOrderOperator):
                         return self._run_higher_order(func, args, kwargs or {})
                     operator = self._operators[id(func)] = _Operator(func)
+                if operator.is_composite and all(map(_is_dense, tensors_in(args))):
+                    return self._take_apart(func, args, kwargs)
                 if operator.is_view or self._machine.is_closed:
                     return operator.call(*args, **kwargs)
                 return self._run(operator, args, kwargs)
@@ -82,6 +102,13 @@ class OperatorMode(TorchDispatchMode):
             del args, kwargs
             errors.hide_our_frames(error)
             raise
+
+    def _take_apart(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def _run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         device = max(map(self._machine.device_of, tensors_in(args)), default=HOST)
@@ -106,10 +133,12 @@ class OperatorMode(TorchDispatchMode):
                 mixing.check_operator(machine, operator.op, args, kwargs)
             if call.target is not None:
                 device = call.target
-            elif not tensors or (source == HOST and operator.name == "lift_fresh"):
+            elif not tensors or (source == HOST and _is_filled_by_hand(operator, args)):
                 device = call.ambient
             elif call.is_backward:
                 call.ambient = source
+        elif machine.has_cuda_tensor_type and (not tensors or _is_filled_by_hand(operator, args)):
+            device = machine.thread.current_device
         if source == HOST and device == HOST:
             return operator.call(*args, **kwargs)
 
@@ -128,6 +157,8 @@ class OperatorMode(TorchDispatchMode):
             if operator.is_random and kwargs.get("generator") is None:
                 with self._generators.drawing_on(device):
                     result = operator.call(*args, **kwargs)
+            elif operator.adds_in_float32 and tensors[0].dtype in kernels.HALF_TYPES:
+                result = kernels.run_in_float32(operator.op, args, kwargs)
             else:
                 result = operator.call(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
@@ -155,7 +186,7 @@ class OperatorMode(TorchDispatchMode):
     def _require_room(
         self, operator: _Operator, device: int, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> None:
-        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+        if not all(map(_is_dense, tensors)):
             return
         totals = self._machine.ledger.devices[device]
         bound = output_size.rough_bound(operator.is_pointwise, args, tensors)

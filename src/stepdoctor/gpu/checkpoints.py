@@ -1,0 +1,94 @@
+"""Saving and loading device tensors.
+
+A file tags every storage as the CPU's, so it loads anywhere. The devices are listed in an extra
+record, which plain torch ignores and a virtual GPU obeys.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import UntypedStorage, serialization
+
+from stepdoctor.gpu.machine import HOST, Machine, device_name, unseen
+from stepdoctor.patching import Patches
+
+_RECORD = "virtual_gpu_devices.json"
+# A plain pickle has no records; its loader ignores whatever follows a storage's bytes.
+_TRAILER = re.compile(rb"\0virtual GPU (cuda:\d+)\Z")
+
+
+class _NotingWriter:
+    """A zip writer that notes the device of each storage that passes through it."""
+
+    def __init__(self, machine: Machine, writer: Any) -> None:
+        self._machine = machine
+        self._writer = writer
+        self.devices: dict[str, str] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        if isinstance(data, UntypedStorage):
+            device = self._machine.device_of_storage(data._cdata)
+            if device != HOST:
+                self.devices[name.removeprefix("data/")] = device_name(device)
+        self._writer.write_record(name, data, size)
+
+
+def install(machine: Machine, patches: Patches) -> None:
+    def save(original: Any, value: Any, writer: Any, *args: Any, **kwargs: Any) -> None:
+        noting = _NotingWriter(machine, writer)
+        original(value, noting, *args, **kwargs)
+        if noting.devices:
+            record = json.dumps(noting.devices)
+            writer.write_record(_RECORD, record, len(record))
+
+    def load(original: Any, reader: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
+        if reader.has_record(_RECORD) and not isinstance(map_location, (str, torch.device)):
+            map_location = _from_noted(json.loads(reader.get_record(_RECORD)), map_location)
+        return original(reader, map_location, *args, **kwargs)
+
+    def reduce(original: Any, storage: Any) -> Any:
+        rebuild, (data,) = original(storage)
+        device = machine.device_of_storage(storage._cdata)
+        trailer = b"" if device == HOST else f"\0virtual GPU {device_name(device)}".encode()
+        return rebuild, (data + trailer,)
+
+    def load_from_bytes(original: Any, data: bytes) -> Any:
+        storage, trailer = original(data), _TRAILER.search(data[-32:])
+        return storage.to(device=trailer[1].decode()) if trailer else storage
+
+    def move_storage(original: Any, storage: Any, device: Any, non_blocking: bool = False) -> Any:
+        source, target = machine.device_of_storage(storage._cdata), machine.resolve(device)
+        if source == target != HOST:
+            return storage
+        if source == target or device.type == "meta":
+            return original(storage, device, non_blocking)
+        with unseen():
+            moved = storage.clone()
+            if target != HOST:
+                machine.place_storage(moved, target, "_to_copy")
+        return moved
+
+    patches.wrap(serialization, "_save", save)
+    patches.wrap(serialization, "_load", load)
+    patches.wrap(torch.storage.TypedStorage, "__reduce__", reduce)
+    patches.wrap(torch.storage, "_load_from_bytes", load_from_bytes)
+    patches.wrap(torch.storage, "_to", move_storage)
+
+
+def _from_noted(devices: dict[str, str], map_location: Any) -> Callable[[Any, str], Any]:
+    """A `map_location` that tells the script's own where each storage really came from."""
+    restore = serialization._get_restore_location(map_location)
+
+    def restore_noted(storage: Any, location: str) -> Any:
+        # torch's `load_tensor`, two calls up, knows the storage's name but does not pass it on.
+        key = sys._getframe(2).f_locals["key"]
+        return restore(storage, devices.get(key, location))
+
+    return restore_noted

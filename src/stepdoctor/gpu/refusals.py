@@ -1,0 +1,79 @@
+"""Clear refusals of what needs a real card."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from stepdoctor.gpu.errors import not_emulated
+from stepdoctor.gpu.stand_ins import answer, replace_class
+from stepdoctor.patching import Patches
+
+_KERNELS = "custom CUDA kernels"
+_USE_GLOO = "Use the gloo backend, or DataParallel on several virtual cards."
+_DRIVER_QUERIES = (
+    "clock_rate",
+    "cudart",
+    "device_memory_used",
+    "list_gpu_processes",
+    "memory_snapshot",
+    "memory_usage",
+    "power_draw",
+    "temperature",
+    "utilization",
+)
+_ALLOCATOR_HISTORY = ("_record_memory_history", "_snapshot", "_dump_snapshot")
+
+
+def _refusing(*reason: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
+        raise not_emulated(*reason)
+
+    return refuse
+
+
+def _without_nccl(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if backend is None or "nccl" in str(backend).lower():
+        raise not_emulated("NCCL", _USE_GLOO)
+    return original(backend, *args, **kwargs)
+
+
+def _without_cuda_sources(original: Any, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(str(source).endswith((".cu", ".cuh")) for source in sources):
+        raise not_emulated(_KERNELS)
+    return original(name, sources, *args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    cuda = torch.cuda
+    # Whatever slips past the emulation starts CUDA through this function.
+    unknown = _refusing("this use of CUDA, or any on a thread that was already running")
+    for owner in (cuda, cuda.memory):
+        patches.wrap(owner, "_lazy_init", unknown)
+    answer(patches, cuda, {name: _refusing(f"torch.cuda.{name}") for name in _DRIVER_QUERIES})
+    history = _refusing("the allocator's history")
+    answer(patches, cuda.memory, dict.fromkeys(_ALLOCATOR_HISTORY, history))
+
+    graphs = _refusing("CUDA graphs")
+    replace_class(patches, cuda, "CUDAGraph", graphs, lambda _: False)
+    answer(patches, cuda, dict.fromkeys(("make_graphed_callables", "graph_pool_handle"), graphs))
+
+    kernels = _refusing(_KERNELS)
+    answer(patches, cuda, {"_compile_kernel": kernels})
+    patches.wrap(cuda.jiterator._JittedFunction, "__init__", kernels)
+
+    def guard_extensions(extensions: ModuleType) -> None:
+        patches.wrap(extensions, "_jit_compile", _without_cuda_sources)
+
+    def guard_triton(jit: ModuleType) -> None:
+        patches.wrap(jit.JITFunction, "run", _refusing("Triton kernels"))
+
+    patches.when_imported("torch.utils.cpp_extension", guard_extensions)
+    patches.when_imported("triton.runtime.jit", guard_triton)
+
+    collectives = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter")
+    answer(patches, cuda.nccl, dict.fromkeys(collectives, _refusing("NCCL", _USE_GLOO)))
+    if torch.distributed.is_available():
+        for owner in (torch.distributed, torch.distributed.distributed_c10d):
+            patches.wrap(owner, "init_process_group", _without_nccl)
