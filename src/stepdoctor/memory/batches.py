@@ -1,0 +1,170 @@
+"""Counts, cuts and repeats the rows of a batch, whatever containers hold them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Any, ...]
+
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN) or (type(value) in (list, tuple) and _holds_plain(value))
+
+
+def _holds_plain(values: Sequence[Any]) -> bool:
+    return all(map(_is_plain, values))
+
+
+def map_leaves(change: Callable[[Any, Path], Any], tree: Any, path: Path = ()) -> Any:
+    """Rebuild nested containers around changed leaves. A list of strings or numbers is one leaf."""
+    if isinstance(tree, torch.Tensor):
+        return change(tree, path)
+    if isinstance(tree, PackedSequence):
+        raise TypeError(
+            f"{_name(path)} is a PackedSequence, which has no rows to split. "
+            "Pass the padded tensor and its lengths, and pack them inside the loss function."
+        )
+    if isinstance(tree, tuple | list) and not (path and _holds_plain(tree)):
+        items = [map_leaves(change, item, (*path, index)) for index, item in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        for key, item in tree.items():
+            mapping[key] = map_leaves(change, item, (*path, key))
+        return mapping
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            item = map_leaves(change, getattr(tree, field.name), (*path, field.name))
+            object.__setattr__(record, field.name, item)
+        return record
+    return change(tree, path)
+
+
+def leaves(tree: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    map_leaves(lambda leaf, path: found.setdefault(path, leaf), tree)
+    return found
+
+
+def _name(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and getattr(leaf, "ndim", 0) > 0
+
+
+def _is_column(leaf: Any) -> bool:
+    # A tuple of numbers is likelier a shape; one of strings is what a DataLoader collates.
+    return isinstance(leaf, list) or (
+        isinstance(leaf, tuple) and all(isinstance(item, str) for item in leaf)
+    )
+
+
+class Batch:
+    """The arguments of a loss function. Tensors and arrays have their rows in dimension 0."""
+
+    __slots__ = ("arguments", "arrays", "flat", "rows")
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arguments = arguments
+        shapes = [item.shape for item in arguments if isinstance(item, torch.Tensor)]
+        self.flat = len(shapes) == len(arguments) and all(shapes)
+        self.arrays: Sequence[Any] = arguments
+        if not self.flat:
+            self.arrays = [leaf for leaf in leaves(arguments).values() if _has_rows(leaf)]
+            shapes = [array.shape for array in self.arrays]
+        lengths = {shape[0] for shape in shapes}
+        self.rows: int = lengths.pop() if len(lengths) == 1 else self._rows_without_arrays()
+        if self.rows == 0:
+            raise ValueError("The batch is empty: it has 0 rows.")
+
+    def _rows_without_arrays(self) -> int:
+        counted = _has_rows if self.arrays else _is_column
+        found = leaves(self.arguments)
+        lengths = {path: len(leaf) for path, leaf in found.items() if counted(leaf)}
+        if not lengths:
+            given = ", ".join(type(argument).__name__ for argument in self.arguments)
+            raise ValueError(
+                f"The batch is empty: it holds no tensor with rows (given: {given or 'nothing'}). "
+                "Pass tensors, or tuples or dicts of them, after the loss function."
+            )
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{_name(path)} has {rows}" for path, rows in lengths.items())
+            raise ValueError(
+                f"The batch's parts have different numbers of rows: {listed}. Rows are "
+                "dimension 0. Let the loss function close over whatever is not per row."
+            )
+        return next(iter(lengths.values()))
+
+    def tensors(self) -> Sequence[torch.Tensor]:
+        if self.flat:
+            return self.arrays
+        return [array for array in self.arrays if isinstance(array, torch.Tensor)]
+
+    def row_size(self) -> float:
+        """Elements in a row, which stand for the memory that it needs."""
+        return max(sum(tensor.numel() for tensor in self.tensors()) / self.rows, 1)
+
+    def whole(self) -> tuple[Any, ...]:
+        """The same tensors in new containers: loss functions `pop` their labels."""
+        return self.arguments if self.flat else self._map(lambda leaf, _: leaf)
+
+    def take(self, rows: range) -> tuple[Any, ...]:
+        """A copy of these rows, for the loss function to overwrite. Past the end, rows repeat."""
+
+        def take_from(leaf: Any, _: Path) -> Any:
+            if isinstance(leaf, torch.Tensor) and leaf.is_sparse:
+                return leaf.index_select(0, torch.tensor(rows, device=leaf.device) % self.rows)
+            if isinstance(leaf, torch.Tensor) and leaf.ndim:
+                return _copy_rows(leaf, rows)
+            if _has_rows(leaf):
+                return leaf[[row % self.rows for row in rows]]
+            if _is_column(leaf) and len(leaf) == self.rows:
+                return type(leaf)(leaf[row % self.rows] for row in rows)
+            return leaf
+
+        piece = self._map(take_from)
+        for argument in piece:
+            # A Hugging Face encoding keeps its offsets and word ids beside the mapping.
+            if isinstance(argument, Mapping) and getattr(argument, "_encodings", None):
+                argument._encodings = take_from(argument._encodings, ())  # type: ignore[attr-defined]
+        return piece
+
+    def detached(self) -> tuple["Batch", list[tuple[torch.Tensor, torch.Tensor]]]:
+        """This batch cut off from its history, and each cut as (original, new leaf)."""
+        cuts = []
+
+        def cut(leaf: Any, _: Path) -> Any:
+            if not (isinstance(leaf, torch.Tensor) and leaf.requires_grad):
+                return leaf
+            cuts.append((leaf, leaf.detach().requires_grad_()))
+            return cuts[-1][1]
+
+        return Batch(self._map(cut)), cuts
+
+    def _map(self, change: Callable[[Any, Path], Any]) -> tuple[Any, ...]:
+        return tuple(map_leaves(change, self.arguments))
+
+
+def _copy_rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:
+    # Always by `cat`, so that probes of every size run the same operations.
+    if rows.stop <= len(tensor):
+        return torch.cat([tensor[rows.start : rows.stop]])
+    repeats, left = divmod(rows.stop, len(tensor))
+    return torch.cat([tensor] * repeats + [tensor[:left]])
+
+
+def even_spans(rows: int, most: int) -> list[range]:
+    """The fewest pieces of at most `most` rows, as equal as can be, the larger ones first."""
+    pieces = -(-rows // most)
+    size, larger = divmod(rows, pieces)
+    starts = [index * size + min(index, larger) for index in range(pieces + 1)]
+    return [range(starts[index], starts[index + 1]) for index in range(pieces)]

@@ -1,0 +1,211 @@
+"""What an attempt changes beside its result, and how to put it back."""
+
+import random
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from pickle import dumps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, repeats included, at a tenth of the cost."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def parameters_of(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
+    return {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+
+
+def graph_leaves(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from these roots would write."""
+    roots = list(roots)
+    found = [root for root in roots if root.grad_fn is None and root.requires_grad]
+    pending: list[Any] = [root.grad_fn for root in roots]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            found.append(node.variable)
+        pending += [child for child, _ in node.next_functions]
+    return found
+
+
+class HeldGradients:
+    """Sets earlier gradients aside, so that an attempt accumulates from nothing."""
+
+    __slots__ = ("_earlier", "_on_host", "_others", "_parameters")
+
+    def __init__(self, parameters: dict[int, Tensor]) -> None:
+        self._parameters = parameters
+        # Weak, as a loss may make a new leaf for every piece.
+        self._others: dict[int, weakref.ref[Tensor]] = {}
+        self._earlier: list[tuple[Tensor, Tensor]] = []
+        self._on_host = False
+        self._set_aside(parameters.values())
+
+    def _set_aside(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if (gradient := tensor.grad) is not None:
+                self._earlier.append((tensor, gradient))
+                tensor.grad = None
+
+    def holds(self, tensor: Tensor) -> bool:
+        other = self._others.get(id(tensor))
+        return id(tensor) in self._parameters or (other is not None and other() is tensor)
+
+    def hold(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if not self.holds(tensor):
+                self._others[id(tensor)] = weakref.ref(tensor)
+                self._set_aside([tensor])
+
+    def others(self) -> list[Tensor]:
+        """The held tensors that are not the model's parameters."""
+        return [tensor for held in self._others.values() if (tensor := held()) is not None]
+
+    def tensors(self) -> list[Tensor]:
+        return [*self._parameters.values(), *self.others()]
+
+    def scale(self, factor: float) -> None:
+        with torch.no_grad():
+            for tensor in self.tensors():
+                if tensor.grad is not None:
+                    tensor.grad.mul_(factor)
+
+    def discard(self) -> None:
+        for tensor in self.tensors():
+            tensor.grad = None
+
+    def restore(self) -> None:
+        self.discard()
+        for tensor, gradient in self._earlier:
+            tensor.grad = gradient.to(tensor.device) if self._on_host else gradient
+
+    def had_any(self) -> bool:
+        return bool(self._earlier)
+
+    def move_to_host(self) -> None:
+        """Give up the earlier gradients' device memory: slow, so a last resort."""
+        self._earlier = [(tensor, gradient.cpu()) for tensor, gradient in self._earlier]
+        self._on_host = True
+
+    def commit(self) -> None:
+        """Add the attempt's gradients to the earlier ones: all of them, or none."""
+        if not self._earlier:
+            return
+        olds, news, results = [], [], []
+        with torch.no_grad():
+            for tensor, old in self._earlier:
+                new = tensor.grad
+                if self._on_host and old.device != tensor.device:
+                    old = old.to(tensor.device) if new is None else new.add_(old.to(tensor.device))
+                elif new is not None and old.is_sparse:
+                    old = new + old
+                elif new is not None:
+                    olds.append(old)
+                    news.append(new)
+                results.append((tensor, old))
+            # Last, as it cannot be undone; it allocates nothing.
+            if olds:
+                torch._foreach_add_(olds, news)
+        for tensor, gradient in results:
+            tensor.grad = gradient
+        self._earlier = []
+
+
+class RandomState:
+    """torch's generators and, with `beyond_torch`, the global ones of Python and NumPy."""
+
+    __slots__ = ("_devices", "_host", "_numpy", "_python")
+
+    def __init__(self, devices: Sequence[torch.device], beyond_torch: bool = True) -> None:
+        self._host = torch.default_generator.get_state()
+        self._devices = [(on, torch.get_device_module(on).get_rng_state(on)) for on in devices]
+        self._python = random.getstate() if beyond_torch else None
+        self._numpy = _numpy_state() if beyond_torch else None
+
+    def restore(self) -> None:
+        torch.default_generator.set_state(self._host)
+        for device, state in self._devices:
+            torch.get_device_module(device).set_rng_state(state, device)
+        if self._python is not None:
+            random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+
+    def drawn_beyond_torch(self) -> bool:
+        """Whether Python's or NumPy's generator has moved since."""
+        if self._python is None:
+            return False
+        numpy_moved = self._numpy is not None and dumps(self._numpy) != dumps(_numpy_state())
+        return numpy_moved or self._python != random.getstate()
+
+
+def _numpy_state() -> Any:
+    generator = sys.modules.get("numpy.random")
+    return generator.get_state(legacy=False) if generator else None
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_inference():
+        return False
+    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
+    return not any(stride == 0 and size > 1 for stride, size in dimensions)
+
+
+def write_back(tensor: Tensor, saved: Tensor) -> None:
+    """Restore a value without the version bump that would break a graph that saved it."""
+    if tensor.shape == saved.shape:
+        tensor.data.copy_(saved)
+    else:
+        tensor.data = saved.to(tensor.device, copy=True)
+
+
+class Buffers:
+    """The modules' buffers: which tensor has each name, and what it holds."""
+
+    __slots__ = ("_copies", "_tables", "_tensors")
+
+    def __init__(
+        self, modules: Iterable[nn.Module], spare: "Buffers | None" = None, on_host: bool = False
+    ) -> None:
+        """`spare` is an older snapshot, no longer needed, whose memory this one takes over."""
+        self._tables = [(m._buffers, m._buffers.copy()) for m in modules if m._buffers]
+        self._tensors = [t for _, table in self._tables for t in table.values() if t is not None]
+        self._copies: list[Tensor] = []
+        if not self._tensors:
+            return
+        # Versions can't tell which will change: batch norm's kernel and `.data` bump none.
+        if spare is not None and spare._suits(self._tensors):
+            self._copies = spare._copies
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, self._tensors)
+        else:
+            self._tensors = [tensor for tensor in self._tensors if _is_writable(tensor)]
+            self._copies = [
+                tensor.detach().to("cpu" if on_host else tensor.device, copy=True)
+                for tensor in self._tensors
+            ]
+
+    def _suits(self, tensors: list[Tensor]) -> bool:
+        return len(tensors) == len(self._tensors) and all(
+            new is old and new.shape == copy.shape
+            for new, old, copy in zip(tensors, self._tensors, self._copies, strict=True)
+        )
+
+    def restore(self) -> None:
+        for table, saved in self._tables:
+            table.update(saved)
+        for tensor, copy in zip(self._tensors, self._copies, strict=True):
+            write_back(tensor, copy)
