@@ -41,7 +41,13 @@ def peak_mebibytes(call):
 def step(loss, *arguments, weights=None):
     """A call that runs the loss forward and backward."""
     weights = weights or [tensor for tensor in arguments if tensor.requires_grad]
-    return lambda: torch.autograd.grad(loss(*arguments), weights, allow_unused=True)
+
+    def call():
+        loss(*arguments).backward()
+        for weight in weights:
+            weight.grad = None
+
+    return call
 
 
 def show(work, ours, peer, unit, target=None):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from stepdoctor.losses._checks import check_floating, check_same_device, describe_shapes
-from stepdoctor.losses._distances import squared_distances
-from stepdoctor.losses._search.nearest import padding_mask
+from stepdoctor.losses._distances import paired_distances
+from stepdoctor.losses._search import nearest_partners, padding_mask
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -25,16 +25,22 @@ class Clouds:
             where = f" in cloud {self.lengths.index(0)}" if len(self.lengths) > 1 else ""
             raise ValueError(f"{self.name} has no points{where}, so none can be the nearest")
 
-    def squared_distances_to(self, other: "Clouds", partners: Tensor) -> Tensor:
+    def nearest_in(self, other: "Clouds", *, mutual: bool) -> tuple[Tensor, ...]:
+        return nearest_partners(self.points, other.points, self.lengths, other.lengths, mutual)
+
+    def distances_to(self, other: "Clouds", partners: Tensor, squared: bool) -> Tensor:
         """From each row to its partner in `other`, and zero at the padding."""
         clouds, rows, _ = other.points.shape
         offsets = torch.arange(clouds, device=partners.device).unsqueeze(1) * rows
-        squares = squared_distances(
-            self.points.flatten(0, 1), other.points.flatten(0, 1), (partners + offsets).view(1, -1)
+        distances = paired_distances(
+            self.points.flatten(0, 1),
+            other.points.flatten(0, 1),
+            (partners + offsets).view(1, -1),
+            squared,
         )
         # The search passes over NaN and infinity, but the loss must not hide them.
         spoilt = (other.points.detach() * 0).sum((1, 2)).unsqueeze(1)
-        return torch.where(self.real, squares.view(partners.shape) + spoilt, 0)
+        return torch.where(self.real, distances.view(partners.shape) + spoilt, 0)
 
 
 def as_clouds(lengths: tuple[Lengths, Lengths], **pair: Tensor) -> list[Clouds]:

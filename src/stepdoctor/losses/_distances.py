@@ -1,65 +1,77 @@
 """Distances between chosen pairs of rows, by differences, so that nothing cancels."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepdoctor.losses._numerics import result_dtype, wide_dtype
+from stepdoctor.losses._numerics import result_dtype, safe_sqrt, wide_dtype
 
 # A CPU wants blocks that stay in its cache; a GPU wants few kernels.
 _CPU_BLOCK = 2**16
-_GPU_BLOCK = 2**24
+_GPU_BLOCK = 2**23
 
 
-def squared_distances(points: Tensor, others: Tensor, partners: Tensor) -> Tensor:
-    """`|points[i] - others[partners[k, i]]|²` in the wide dtype, with the shape of `partners`."""
-    squares: Tensor = _SquaredDistances.apply(points, others, partners)
-    return squares
+def paired_distances(points: Tensor, others: Tensor, partners: Tensor, squared: bool) -> Tensor:
+    """`|points[i] - others[partners[k, i]]|` in the wide dtype, with the shape of `partners`.
+
+    A distance of zero has a gradient of zero.
+    """
+    # torch.func and the compiler do best with plain operations.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        squares = _differences(points, others, partners).square().sum(2)
+        return squares if squared else safe_sqrt(squares)
+    distances: Tensor = _PairedDistances.apply(points, others, partners, squared)  # type: ignore[no-untyped-call]
+    return distances
 
 
-class _SquaredDistances(torch.autograd.Function):
-    """Saves no differences: backward forms them again, a block at a time."""
-
-    @staticmethod
-    def forward(points: Tensor, others: Tensor, partners: Tensor) -> Tensor:
-        blocks = _differences(points, others, partners)
-        return torch.cat([difference.square_().sum(2) for _, difference in blocks], 1)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.one_set = inputs[0] is inputs[1]
+class _PairedDistances(torch.autograd.Function):
+    """Works in the wide dtype a block at a time, and keeps only the directions, which are safe in
+    the narrow one."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        points, others, partners = ctx.saved_tensors
-        dtype = result_dtype(points, others)
-        to_points = to_others = None
-        if ctx.needs_input_grad[0]:
-            to_points = torch.zeros_like(points, dtype=dtype)
+    def forward(
+        ctx: Any, points: Tensor, others: Tensor, partners: Tensor, squared: bool
+    ) -> Tensor:
+        count, dimensions = points.shape
+        distances = points.new_empty(partners.shape, dtype=wide_dtype(points))
+        directions = points.new_empty(
+            *partners.shape, dimensions, dtype=result_dtype(points, others)
+        )
+        step = max(1, (_CPU_BLOCK if points.is_cpu else _GPU_BLOCK) // (len(partners) * dimensions))
+        for start in range(0, count, step):
+            rows = slice(start, start + step)
+            differences = _differences(points[rows], others, partners[:, rows])
+            distances[:, rows] = norms = torch.linalg.vector_norm(differences, dim=2)
+            directions[:, rows] = differences.mul_(_inverse(norms).unsqueeze(2))
+        if squared:
+            distances.square_()
+        ctx.save_for_backward(points, others, partners, distances, directions)
+        ctx.squared, ctx.one_set = squared, points is others
+        return distances
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        points, others, partners, distances, directions = ctx.saved_tensors
+        dtype = directions.dtype
+        if torch.is_grad_enabled():  # A second derivative needs directions that have a graph.
+            factor = 2 * grad if ctx.squared else grad * _inverse(distances)
+            pulls = (_differences(points, others, partners) * factor.unsqueeze(2)).to(dtype)
+        else:
+            factor = 2 * grad * distances.sqrt() if ctx.squared else grad
+            pulls = directions * factor.to(dtype).unsqueeze(2)
+        to_points, to_others = pulls.sum(0).neg_(), None
         if ctx.needs_input_grad[1]:
-            to_others = to_points if ctx.one_set else torch.zeros_like(others, dtype=dtype)
-        factor = -2 * grad.unsqueeze(2)
-        for rows, difference in _differences(points, others, partners):
-            pull = (difference * factor[:, rows]).to(dtype)
-            if to_points is not None:
-                to_points[rows].add_(pull.sum(0))
-            if to_others is not None:
-                to_others.index_add_(0, partners[:, rows].flatten(), pull.flatten(0, 1).neg())
-        return to_points, None if ctx.one_set else to_others, None
+            to_others = to_points if ctx.one_set else pulls.new_zeros(others.shape)
+            to_others.index_add_(0, partners.flatten(), pulls.flatten(0, 1))
+        return None if ctx.one_set else to_points, to_others, None, None
 
 
-def _differences(
-    points: Tensor, others: Tensor, partners: Tensor
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each block of rows, with `others[partners] - points` for it."""
+def _differences(points: Tensor, others: Tensor, partners: Tensor) -> Tensor:
     wide = wide_dtype(points)
-    budget = _CPU_BLOCK if points.is_cpu else _GPU_BLOCK
-    step = max(1, budget // (len(partners) * points.shape[1]))
-    for start in range(0, max(len(points), 1), step):
-        rows = slice(start, start + step)
-        chosen = partners[:, rows]
-        gathered = others.index_select(0, chosen.flatten()).to(wide)
-        yield rows, gathered.unflatten(0, chosen.shape).sub_(points[rows].to(wide))
+    chosen = others.index_select(0, partners.flatten()).to(wide)
+    return chosen.view(len(partners), *points.shape).sub_(points.to(wide))
+
+
+def _inverse(distances: Tensor) -> Tensor:
+    return distances.masked_fill(distances == 0, torch.inf).reciprocal()

@@ -4,8 +4,7 @@ from torch import Tensor, nn
 
 from stepdoctor.losses._checks import check_choice
 from stepdoctor.losses._clouds import Clouds, Lengths, as_clouds
-from stepdoctor.losses._numerics import Reduction, reduce_losses, result_dtype, safe_sqrt
-from stepdoctor.losses._search import nearest_partners
+from stepdoctor.losses._numerics import Reduction, reduce_losses, result_dtype
 
 
 def chamfer_loss(
@@ -31,13 +30,10 @@ def chamfer_loss(
     first, second = as_clouds((a_lengths, b_lengths), a=a, b=b)
     first.check_not_empty()
     second.check_not_empty()
-    there, back = nearest_partners(
-        first.points, second.points, first.lengths, second.lengths, mutual=True
-    )
+    there, back = first.nearest_in(second, mutual=True)
 
     def mean_distance(source: Clouds, target: Clouds, partners: Tensor) -> Tensor:
-        squares = source.squared_distances_to(target, partners)
-        return (squares if squared else safe_sqrt(squares)).sum(1) / source.real.sum(1)
+        return source.distances_to(target, partners, squared).sum(1) / source.real.sum(1)
 
     losses = mean_distance(first, second, there) + mean_distance(second, first, back)
     return reduce_losses(losses.view(a.shape[:-2]), reduction).to(result_dtype(a, b))

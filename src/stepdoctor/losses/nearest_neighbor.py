@@ -4,8 +4,7 @@ from torch import Tensor, nn
 
 from stepdoctor.losses._checks import check_choice
 from stepdoctor.losses._clouds import Lengths, as_clouds
-from stepdoctor.losses._numerics import Reduction, reduce_losses, result_dtype, safe_sqrt
-from stepdoctor.losses._search import nearest_partners
+from stepdoctor.losses._numerics import Reduction, reduce_losses, result_dtype
 
 
 def nearest_neighbor_loss(
@@ -32,11 +31,8 @@ def nearest_neighbor_loss(
         (points_lengths, reference_lengths), points=points, reference=reference
     )
     target.check_not_empty()
-    (partners,) = nearest_partners(
-        source.points, target.points, source.lengths, target.lengths, mutual=False
-    )
-    squares = source.squared_distances_to(target, partners).view(points.shape[:-1])
-    distances = squares if squared else safe_sqrt(squares)
+    (partners,) = source.nearest_in(target, mutual=False)
+    distances = source.distances_to(target, partners, squared).view(points.shape[:-1])
     return reduce_losses(distances, reduction, source.real).to(result_dtype(points, reference))
 
 

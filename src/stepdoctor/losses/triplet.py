@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepdoctor.losses._checks import check_choice, check_floating, check_tensors, describe_shapes
-from stepdoctor.losses._distances import squared_distances
+from stepdoctor.losses._distances import paired_distances
 from stepdoctor.losses._numerics import (
     Reduction,
     reduce_losses,
@@ -49,10 +49,8 @@ def batch_hard_triplet_loss(
     labels = labels.to(embeddings.device, torch.long, non_blocking=labels.is_cpu).contiguous()
     points = _directions(embeddings) if distance == "cosine" else embeddings
     pairs, anchors = hardest_pairs(points, labels)
-    distances = squared_distances(points, points, pairs)
-    if distance == "euclidean":
-        distances = safe_sqrt(distances)
-    elif distance == "cosine":
+    distances = paired_distances(points, points, pairs, squared=distance != "euclidean")
+    if distance == "cosine":
         distances = distances / 2
     positive, negative = distances.unbind()
     losses = F.softplus(positive - negative) if soft else F.relu(positive - negative + margin)

@@ -1,14 +1,11 @@
 """The WGAN gradient penalty of Gulrajani et al. (2017)."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepdoctor.losses._checks import (
     check_choice,
@@ -16,10 +13,16 @@ from stepdoctor.losses._checks import (
     check_same_device,
     check_same_shape,
 )
-from stepdoctor.losses._input_gradient import check_graph, squared_gradient_norms
+from stepdoctor.losses._input_gradient import (
+    check_graph,
+    run_twice_differentiable,
+    squared_gradient_norms,
+)
 from stepdoctor.losses._numerics import Reduction, reduce_losses, safe_sqrt
+from stepdoctor.losses._tracers import uncompiled
 
 
+@uncompiled
 def gradient_penalty(
     critic: Callable[..., Tensor],
     real: Tensor,
@@ -64,26 +67,10 @@ def gradient_penalty(
     between = (share * real.detach() + (1 - share) * fake.detach()).requires_grad_()
     # Evaluation code logs the penalty under no_grad.
     with torch.enable_grad():
-        with _twice_differentiable(critic):
-            scores = critic(between, *condition)
+        scores = run_twice_differentiable(lambda: critic(between, *condition))
         check_graph(scores=scores, real=between)
         squares = squared_gradient_norms(
             scores, between, [torch.ones_like(scores)], scaler, own_inputs=True
         )
     excess = safe_sqrt(squares) - target
     return reduce_losses((excess.relu() if one_sided else excess).square(), reduction)
-
-
-@contextmanager
-def _twice_differentiable(critic: Callable[..., Tensor]) -> Iterator[None]:
-    """Turns off the kernels that have no second derivative."""
-    with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        # Nothing is compiled until dynamo is imported, which takes seconds.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if isinstance(critic, nn.Module) and any(
-            isinstance(m, nn.RNNBase) for m in critic.modules()
-        ):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-        yield

@@ -12,38 +12,38 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Gradients = tuple[Tensor | None, ...]
 
 
+def is_fused_attention(node: Any) -> bool:
+    return bool(node.name().startswith("ScaledDotProduct"))
+
+
 @contextmanager
 def unfused_attention_backward(nodes: Iterable[Any]) -> Iterator[None]:
     """Meanwhile, each fused node's gradients are replaced with those of plain attention."""
     with ExitStack() as hooks:
         for node in nodes:
-            if node.name().startswith("ScaledDotProduct"):
+            if is_fused_attention(node):
                 hooks.callback(node.register_hook(_plain_backward(node)).remove)
         yield
 
 
 def _plain_backward(node: Any) -> Callable[[Gradients, Gradients], Gradients]:
-    if node._saved_dropout_p:
-        raise RuntimeError(
-            "fused attention with dropout cannot be differentiated twice; run the forward pass "
-            "under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`"
-        )
     # Read now: under checkpointing, a saved tensor can be read only once in a backward pass.
     mask = getattr(node, "_saved_attn_mask", getattr(node, "_saved_attn_bias", None))
     saved = [node._saved_query, node._saved_key, node._saved_value, mask]
-    options = {"is_causal": node._saved_is_causal, "scale": node._saved_scale}
+    options: dict[str, Any] = {
+        "is_causal": node._saved_is_causal,
+        "scale": node._saved_scale,
+        "enable_gqa": saved[0].shape[-3] != saved[1].shape[-3],
+    }
 
     def hook(fused: Gradients, incoming: Gradients) -> Gradients:
         wanted = [place for place, gradient in enumerate(fused) if gradient is not None]
         if incoming[0] is None or not wanted:
             return fused
-        # Views keep the three apart when they are one tensor.
-        query, key, value = (tensor.view_as(tensor) for tensor in saved[:3])
+        # Views keep the inputs apart when they are one tensor.
+        inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved]
         with sdpa_kernel(SDPBackend.MATH):
-            output = F.scaled_dot_product_attention(
-                query, key, value, mask, enable_gqa=query.shape[-3] != key.shape[-3], **options
-            )
-        inputs = [query, key, value, mask]
+            output = F.scaled_dot_product_attention(*inputs, **options)
         wanted = [place for place in wanted if inputs[place].requires_grad]
         plain = torch.autograd.grad(
             output, [inputs[place] for place in wanted], incoming[0], create_graph=True

@@ -31,22 +31,25 @@ def nodes_behind(tensor: Tensor, known: Iterable[Any] = ()) -> Iterator[Any]:
             pending.extend(child for child, _ in node.next_functions)
 
 
-def prune_zero_branches(nodes: Iterable[Any]) -> None:
-    for node in nodes:
+def prune_zero_branches(penalty: Tensor, forward: list[Any]) -> list[Tensor]:
+    """Prunes the graph that `penalty` adds to the `forward` one.
+
+    Returns the leaves of that one which may now get no gradient, and could take a dense zero.
+    """
+    settled = set()
+    for node in nodes_behind(penalty, known=forward):
         if node.name() in _PIECEWISE_LINEAR:
             node.register_hook(lambda results, _: (results[0], None, *results[2:]))
-
-
-def dense_leaves(nodes: Iterable[Any]) -> list[Tensor]:
-    """The weights and other leaves among `nodes`, but for those that expect a sparse gradient."""
-    leaves = {
-        child: child.variable
-        for node in nodes
-        if not getattr(node, "_saved_sparse", False)
-        for child, _ in node.next_functions
-        if hasattr(child, "variable")
-    }
-    return list(leaves.values())
+            continue
+        for child, _ in node.next_functions:
+            # A weight is used as it is, or through a transposition or a cast.
+            while child is not None and child.name() in ("TBackward0", "ToCopyBackward0"):
+                child = child.next_functions[0][0]
+            settled.add(child)
+    for node in forward:
+        if node.name().startswith("Embedding") and getattr(node, "_saved_sparse", False):
+            settled.add(node.next_functions[0][0])
+    return [node.variable for node in forward if hasattr(node, "variable") and node not in settled]
 
 
 class ReachLeaves(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Each sample's squared gradient norm."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,10 +11,10 @@ from stepdoctor.losses._checks import check_floating, describe_shapes
 from stepdoctor.losses._input_gradient.attention import unfused_attention_backward
 from stepdoctor.losses._input_gradient.graph import (
     ReachLeaves,
-    dense_leaves,
     nodes_behind,
     prune_zero_branches,
 )
+from stepdoctor.losses._input_gradient.obstacles import obstacles_among
 from stepdoctor.losses._numerics import result_dtype
 
 
@@ -48,15 +49,15 @@ def squared_gradient_norms(
     `own_inputs` says that the caller made `inputs`, so that nobody will read their gradient.
     """
     forward = list(nodes_behind(outputs))
-    if any(node.name() == "CompiledFunctionBackward" for node in forward):
+    for obstacle in obstacles_among(forward):
         raise RuntimeError(
-            "a compiled model cannot be differentiated twice; run this forward pass under "
-            '`torch.compiler.set_stance("force_eager")`'
+            f"{obstacle.name} cannot be differentiated twice; "
+            f"run this forward pass under `{obstacle.advice}`"
         )
     dtype = result_dtype(inputs)
     scale = _inner_scale(outputs, scaler)
     total = inputs.new_zeros(len(inputs), dtype=dtype)
-    with torch.autocast(inputs.device.type, enabled=False), unfused_attention_backward(forward):
+    with _without_autocast(inputs.device.type), unfused_attention_backward(forward):
         for direction in directions:
             seed = direction if scale is None else direction * scale
             (gradient,) = torch.autograd.grad(
@@ -66,10 +67,17 @@ def squared_gradient_norms(
                 raise _cut_graph()
             gradient = gradient.to(dtype) if scale is None else gradient.to(dtype) / scale
             total = total + gradient.square().unsqueeze(-1).flatten(1).sum(1)
-    prune_zero_branches(nodes_behind(total, known=forward))
-    leaves = [leaf for leaf in dense_leaves(forward) if not (own_inputs and leaf is inputs)]
-    reached: Tensor = ReachLeaves.apply(total, *leaves)
+    unreached = prune_zero_branches(total, forward)
+    leaves = [leaf for leaf in unreached if not (own_inputs and leaf is inputs)]
+    reached: Tensor = ReachLeaves.apply(total, *leaves)  # type: ignore[no-untyped-call]
     return reached
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    """Autocast would reach into the backward pass, and round what the forward kept in float32."""
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 def _inner_scale(outputs: Tensor, scaler: GradScaler | None) -> Tensor | None:

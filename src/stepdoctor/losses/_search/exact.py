@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from stepdoctor.losses._search.copies import first_copies
 from stepdoctor.losses._search.products import harmless_centre, rounding_rate, squared_norms
 
 _BLOCK = 2**18
@@ -70,15 +71,4 @@ class ExactSearch:
 
     @cached_property
     def _originals(self) -> Tensor:
-        return first_copies(self._candidates)
-
-
-def first_copies(points: Tensor) -> Tensor:
-    """For each row, the index of the first row equal to it, or rarely its own."""
-    # Sorting one projection is far quicker than sorting rows. A collision only hides a copy.
-    weights = torch.arange(2, points.shape[1] + 2, dtype=torch.float64, device="cpu").sqrt().sin()
-    keys, order = (points * weights).sum(1).sort(stable=True)
-    ordered = points[order]
-    starts = torch.arange(len(points), device="cpu")
-    starts[1:].masked_fill_((keys[1:] == keys[:-1]) & (ordered[1:] == ordered[:-1]).all(1), 0)
-    return torch.empty_like(order).scatter_(0, order, order[starts.cummax(0).values])
+        return torch.from_numpy(first_copies(self._candidates.numpy()))

@@ -5,57 +5,73 @@ from torch import Tensor
 
 from stepdoctor.losses._numerics import result_dtype
 from stepdoctor.losses._search.exact import ExactSearch
-from stepdoctor.losses._search.products import finite_copy
+from stepdoctor.losses._search.products import finite_copy, float32_products_are_full
 from stepdoctor.losses._search.shortlist import best_of_shortlist
+from stepdoctor.losses._search.small_batch import MOST_ROWS, hardest_in_small_batch
 from stepdoctor.losses._search.sweep import EXCLUDED, Sweep, sweep_for_winners
+from stepdoctor.losses._tracers import opaque
 
 
+@opaque
 def hardest_pairs(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The hardest positives stacked on the hardest negatives, and which rows have both.
 
     A row may be its own positive, at distance zero: no other positive is then any farther.
     """
-    count = len(points)
-    ordered, order = labels.sort(stable=True)
-    starts = torch.searchsorted(ordered, labels)
-    sizes = torch.searchsorted(ordered, labels, right=True) - starts
-    anchors = (sizes > 1) & (sizes < count)
-    if count == 0 or (points.is_cpu and not anchors.any()):
-        return order.expand(2, -1), anchors
     points = points.detach().to(result_dtype(points))
-    if points.is_cpu:
-        return _on_cpu(points, labels, order, starts[order], sizes[order]), anchors
+    if not points.is_cpu:
+        return _by_shortlist(points, labels)
+    if 0 < len(points) <= MOST_ROWS:
+        exact_products = points if float32_products_are_full() else points.double()
+        pairs, anchors = hardest_in_small_batch(exact_products, labels)
+    else:
+        pairs, anchors = _by_sweep(points, labels)
+    if (pairs.numpy() < 0).any():
+        points = finite_copy(points)
+        exact = ExactSearch(points)
+        exact.settle(pairs[0], points, -1, lambda rows: labels[rows, None] != labels)
+        exact.settle(pairs[1], points, 1, lambda rows: labels[rows, None] == labels)
+    return pairs, anchors
+
+
+def _spans(ordered: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each label starts and stops among the sorted ones, and whether it makes an anchor."""
+    starts = torch.searchsorted(ordered, labels)
+    stops = torch.searchsorted(ordered, labels, right=True)
+    return starts, stops, (stops - starts > 1) & (stops - starts < len(labels))
+
+
+def _by_shortlist(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    _, _, anchors = _spans(labels.sort().values, labels)
+    if not len(points):
+        return labels.new_empty(2, 0), anchors
     batch = finite_copy(points).unsqueeze(0)
     positives = best_of_shortlist(batch, batch, lambda rows: labels[rows, None] != labels, sign=-1)
     negatives = best_of_shortlist(batch, batch, lambda rows: labels[rows, None] == labels)
     return torch.cat([positives, negatives]), anchors
 
 
-def _on_cpu(points: Tensor, labels: Tensor, order: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
-    """`order` sorts the rows by label; `starts` and `sizes` place each sorted row's label in it."""
-    grouped = points.index_select(0, order)
-    found = sweep_for_winners(
-        grouped, grouped, lambda sweep: _search(sweep, starts, sizes), 2 * len(points)
-    ).view(2, -1)
-    del grouped
-    pairs = torch.empty_like(found)
-    pairs[:, order] = torch.where(found < 0, found, order[found])
-    if pairs.min() < 0:
-        points = finite_copy(points)
-        exact = ExactSearch(points)
-        exact.settle(pairs[0], points, -1, lambda rows: labels[rows, None] != labels)
-        exact.settle(pairs[1], points, 1, lambda rows: labels[rows, None] == labels)
-    return pairs
+def _by_sweep(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    ordered, order = labels.sort(stable=True)
+    starts, stops, anchors = _spans(ordered, labels)
+    pairs = labels.new_zeros(2, len(labels))
+    if anchors.any():
+        grouped, starts, stops = (t.index_select(0, order) for t in (points, starts, stops))
+        found = sweep_for_winners(
+            grouped, grouped, lambda sweep: _search(sweep, starts, stops), pairs.numel()
+        ).view(2, -1)
+        pairs[:, order] = torch.where(found < 0, found, order[found])
+    return pairs, anchors
 
 
-def _search(sweep: Sweep, starts: Tensor, sizes: Tensor) -> Tensor:
+def _search(sweep: Sweep, starts: Tensor, stops: Tensor) -> Tensor:
     farthest, nearest = sweep.row_tally(), sweep.row_tally()
     for rows, columns, tile, scratch in sweep.tiles():
         mirrored = rows != columns
         # Sorted by label, a tile's positives all lie in its bottom left corner, if it has any.
         top = max(rows.start, int(starts[columns.start]))
         if top < rows.stop:
-            right = min(columns.stop, int(starts[rows.stop - 1] + sizes[rows.stop - 1]))
+            right = min(columns.stop, int(stops[rows.stop - 1]))
             low, left = slice(top, rows.stop), slice(columns.start, right)
             corner = tile[top - rows.start :, : right - columns.start]
             same = scratch[: corner.shape[0], : corner.shape[1]]

@@ -9,15 +9,17 @@ from stepdoctor.losses._search.products import finite_copy
 from stepdoctor.losses._search.shortlist import best_of_shortlist
 from stepdoctor.losses._search.sweep import Sweep, sweep_for_winners
 from stepdoctor.losses._search.tree import nearest_by_tree
+from stepdoctor.losses._tracers import opaque
 
 # Up to this many differences a pair of clouds, taking them all beats setting up a search.
 _FEW_DIFFERENCES = 2**16
 _BLOCK = 2**18
 
 
+@opaque
 def nearest_partners(
-    a: Tensor, b: Tensor, a_lengths: list[int], b_lengths: list[int], *, mutual: bool
-) -> list[Tensor]:
+    a: Tensor, b: Tensor, a_lengths: list[int], b_lengths: list[int], mutual: bool
+) -> tuple[Tensor, ...]:
     """In padded batches: each row of a's nearest in b, then if `mutual` each of b's in a.
 
     Padding is never chosen, and is itself given any partner.
@@ -26,14 +28,14 @@ def nearest_partners(
     a, b = finite_copy(a.to(dtype)), finite_copy(b.to(dtype))
     directions = [(a, b, b_lengths), (b, a, a_lengths)][: 1 + mutual]
     if not a.is_cpu or a.shape[1] * b.shape[1] * a.shape[2] <= _FEW_DIFFERENCES:
-        return [_search_batch(*direction) for direction in directions]
+        return tuple(_search_batch(*direction) for direction in directions)
     partners = [points.new_zeros(points.shape[:2], dtype=torch.long) for points, _, _ in directions]
     for cloud, (a_length, b_length) in enumerate(zip(a_lengths, b_lengths, strict=True)):
         if a_length:
             found = _search_pair(a[cloud, :a_length], b[cloud, :b_length], mutual)
             for batch, winners in zip(partners, found, strict=True):
                 batch[cloud, : len(winners)] = winners
-    return partners
+    return tuple(partners)
 
 
 def padding_mask(clouds: Tensor, lengths: list[int]) -> Tensor:

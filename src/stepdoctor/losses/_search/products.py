@@ -22,7 +22,13 @@ def harmless_centre(points: Tensor) -> Tensor:
 
 
 def squared_norms(points: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(points, dim=-1).square_()
+    norms: Tensor = torch.linalg.vector_norm(points, dim=-1)
+    return norms.square_()
+
+
+def float32_products_are_full() -> bool:
+    """False once `set_float32_matmul_precision` lets the CPU multiply in fewer bits."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def rounding_rate(dimensions: int, dtype: torch.dtype) -> float:

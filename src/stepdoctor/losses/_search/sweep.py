@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from stepdoctor.losses._search.products import rounding_rate, squared_norms
+from stepdoctor.losses._search.products import (
+    float32_products_are_full,
+    rounding_rate,
+    squared_norms,
+)
 
 _TILE_SIDE = 512
 # Added to a distance to rule its pair out. Norms must stay far below it.
@@ -110,9 +114,9 @@ def sweep_for_winners(
 
 
 def _precisions(rows: int) -> list[torch.dtype]:
-    # set_float32_matmul_precision lets a CPU multiply float32 matrices in fewer bits.
-    full = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
-    return [torch.float32, torch.float64] if full and rows < _MOST_FLOAT32_ROWS else [torch.float64]
+    if float32_products_are_full() and rows < _MOST_FLOAT32_ROWS:
+        return [torch.float32, torch.float64]
+    return [torch.float64]
 
 
 def _extended(points: Tensor, centre: Tensor, dtype: torch.dtype) -> Tensor:

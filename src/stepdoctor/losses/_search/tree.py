@@ -1,9 +1,13 @@
 """The k-d tree search on a CPU, for the clouds that it suits."""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stepdoctor.losses._search.exact import first_copies
+from stepdoctor.losses._search.copies import first_copies
 
 _MOST_DIMENSIONS = 12
 # Below this, a sweep over all of the candidates costs less than a walk down the tree.
@@ -13,6 +17,7 @@ _LEAF = 16
 _PROBES = 16
 # A pair costs the tree about 15 times what it costs a sweep.
 _MOST_VISITED = 1 / 15
+_LEAVES_ANYWAY = 4
 
 
 def nearest_by_tree(points: Tensor, candidates: Tensor) -> Tensor | None:
@@ -25,26 +30,29 @@ def nearest_by_tree(points: Tensor, candidates: Tensor) -> Tensor | None:
         return None
     from scipy.spatial import KDTree
 
+    queries, stored = points.double().numpy(), candidates.double().numpy()
     # A tree cannot split copies of a point, and would search them one by one.
-    kept = (first_copies(candidates) == torch.arange(len(candidates), device="cpu")).nonzero()[:, 0]
-    points, distinct = points.double(), candidates[kept].double()
-    tree = KDTree(distinct.numpy(), leafsize=_LEAF, balanced_tree=False, compact_nodes=False)
-    probes = points[:: len(points) // _PROBES]
-    reach = torch.from_numpy(tree.query(probes.numpy())[0])
-    visited = _leaves_in_reach(probes, reach, distinct[torch.from_numpy(tree.indices)]) * _LEAF
-    if visited > _MOST_VISITED * len(candidates) + 4 * _LEAF:
+    kept = np.flatnonzero(first_copies(stored) == np.arange(len(stored)))
+    stored = stored.take(kept, 0)
+    tree = KDTree(stored, leafsize=_LEAF, balanced_tree=False, compact_nodes=False)
+    probes = queries[:: len(queries) // _PROBES]
+    leaves = _leaves_in_reach(probes, tree.query(probes)[0], stored.take(tree.indices, 0))
+    if leaves > _MOST_VISITED * len(candidates) / _LEAF + _LEAVES_ANYWAY:
         return None
-    found = tree.query(points.numpy(), workers=torch.get_num_threads())[1]
+    found = tree.query(queries, workers=torch.get_num_threads())[1]
     # Past 1e154 a square overflows, and the tree answers with one past its end.
-    return kept[torch.from_numpy(found).clamp_max_(len(kept) - 1)]
+    return torch.from_numpy(kept.take(found, mode="clip"))
 
 
-def _leaves_in_reach(probes: Tensor, reach: Tensor, ordered: Tensor) -> float:
+def _leaves_in_reach(probes: NDArray[Any], reach: NDArray[Any], ordered: NDArray[Any]) -> float:
     """About how many leaves a query must open: those whose box is as close as its answer.
 
     That is nearly all of them in many dimensions, or for a cloud collapsed inside a hollow one.
     """
-    leaves = ordered[: len(ordered) // _LEAF * _LEAF].unflatten(0, (-1, _LEAF))
-    probes = probes.unsqueeze(1)
-    gaps = torch.linalg.vector_norm(probes.clamp(leaves.amin(1), leaves.amax(1)) - probes, dim=2)
-    return int((gaps <= reach.unsqueeze(1)).sum()) / len(probes)
+    count, dimensions = len(ordered) // _LEAF, ordered.shape[1]
+    # NumPy is quick only along a long last axis, so the leaves go there.
+    leaves = ordered[: count * _LEAF].reshape(count, _LEAF, dimensions).transpose(1, 2, 0).copy()
+    probes = probes[:, :, None]
+    with np.errstate(over="ignore"):
+        gaps = np.linalg.norm(probes.clip(leaves.min(0), leaves.max(0)) - probes, axis=1)
+    return int((gaps <= reach[:, None]).sum()) / len(probes)

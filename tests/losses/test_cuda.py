@@ -1,0 +1,145 @@
+from contextlib import contextmanager
+from functools import partial
+
+import loss_definitions as definitions
+import pytest
+import torch
+import torch.nn.functional as F
+from loss_definitions import CLOUDS, assert_agrees, assert_near, value_and_gradients
+from torch import nn
+
+from stepdoctor import losses
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def no_host_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_hard_inputs_agree_with_the_definitions(cuda, cloud):
+    points, labels = CLOUDS[cloud](40, 16), torch.arange(40) % 9
+    on_card = partial(assert_agrees, device="cuda")
+    on_card(losses.batch_hard_triplet_loss, definitions.triplet, points, labels)
+    on_card(losses.chamfer_loss, definitions.chamfer, *points.split(25))
+    on_card(losses.nearest_neighbor_loss, definitions.nearest, *points.split(37))
+
+
+def test_a_search_of_several_blocks(cuda):
+    batch = torch.randn(1500, 4), torch.arange(1500) % 100
+    assert_agrees(losses.batch_hard_triplet_loss, definitions.triplet, *batch, device="cuda")
+
+
+@pytest.mark.parametrize("distance", ["euclidean", "squared", "cosine"])
+@pytest.mark.parametrize(("rows", "classes"), [(64, 8), (5, 1), (0, 1)])
+def test_the_triplet_loss_makes_no_host_sync(cuda, distance, rows, classes):
+    embeddings, labels = torch.randn(rows, 8), torch.arange(rows) % classes
+    expected = losses.batch_hard_triplet_loss(embeddings, labels, distance=distance)
+    embeddings = embeddings.cuda().requires_grad_()
+    for given in (labels, labels.cuda()):
+        with no_host_sync():
+            loss = losses.batch_hard_triplet_loss(embeddings, given, distance=distance)
+            loss.backward()
+        assert loss.item() == pytest.approx(expected.item())
+
+
+def test_a_host_sync_would_be_noticed(cuda):
+    values = torch.ones(3).cuda()
+    with no_host_sync(), pytest.raises(RuntimeError, match="synchronizing"):
+        values.nonzero()
+
+
+def test_the_other_losses_make_no_host_sync(cuda):
+    a, b = torch.rand(2, 3, 9, 4).cuda().requires_grad_()
+    critic = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).cuda()
+    with no_host_sync():
+        terms = [
+            losses.chamfer_loss(a, b, a_lengths=[9, 2, 4]),
+            losses.nearest_neighbor_loss(a, b),
+            losses.masked_bce_loss(a, b, b > 0.5),
+            losses.rmse_loss(a, b),
+            losses.gradient_penalty(critic, a, b),
+            losses.r1_penalty(critic(a), a),
+            losses.jacobian_penalty(critic(a), a),
+            losses.jacobian_penalty(critic(a)[:, 0], a, projections=None),
+        ]
+        sum(terms).backward()
+    assert all(term.is_cuda and term > 0 for term in terms)
+
+
+def test_ragged_batches(cuda):
+    a, b = torch.randn(2, 3, 20, 3)
+    a[1, 2:] = b[2, 1:] = torch.nan
+
+    def loss(a, b, lengths):
+        return losses.chamfer_loss(a, b, a_lengths=lengths, b_lengths=[20, 20, 1])
+
+    assert_agrees(loss, loss, a, b, torch.tensor([20, 2, 9]), device="cuda")
+
+
+def test_half_embeddings_under_autocast(cuda):
+    batch = (300 * torch.randn(32, 8)).half(), torch.arange(32) % 4
+    with torch.autocast("cuda"):
+        found = value_and_gradients(losses.batch_hard_triplet_loss, *batch, device="cuda")
+    assert_near(found, value_and_gradients(definitions.triplet, *batch, dtype=torch.float64), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "make_layer",
+    [partial(nn.TransformerEncoderLayer, 16, 2, 16, dropout) for dropout in (0.0, 0.1)]
+    + [partial(nn.GRU, 16, 16)],
+    ids=["attention", "attention with dropout", "recurrent"],
+)
+def test_a_penalty_step_under_autocast_and_a_scaler(cuda, make_layer):
+    layer, scaler = make_layer(batch_first=True).cuda(), torch.amp.GradScaler(init_scale=256)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    first = next(layer.parameters())
+    before = first.detach().clone()
+
+    def critic(x):
+        outputs = layer(x)
+        return (outputs[0] if isinstance(outputs, tuple) else outputs)[:, -1, 0]
+
+    with torch.autocast("cuda"):
+        penalty = losses.gradient_penalty(critic, *torch.randn(2, 4, 8, 16).cuda(), scaler=scaler)
+    scaler.scale(penalty).backward()
+    scaler.step(optimizer)
+    assert first.isfinite().all()
+    assert not torch.equal(first, before)
+
+
+def test_mixed_devices_are_named(cuda):
+    with pytest.raises(ValueError, match="a is on cuda:0, b is on cpu"):
+        losses.chamfer_loss(torch.ones(2, 3).cuda(), torch.ones(2, 3))
+
+
+# On the meta device, CUDA's attention kernels build their real graph nodes and compute nothing.
+KERNELS = {
+    "flash": lambda x, p: aten._scaled_dot_product_flash_attention(x, x, x, p),
+    "efficient": lambda x, p: aten._scaled_dot_product_efficient_attention(x, x, x, None, True, p),
+    "learnt bias": lambda x, p: aten._scaled_dot_product_efficient_attention(x, x, x, x, True, p),
+    "cudnn": lambda x, p: aten._scaled_dot_product_cudnn_attention(x, x, x, None, True, p),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+def test_the_graphs_of_cudas_attention_kernels(kernel):
+    x = torch.empty(2, 2, 16, 16, device="meta", requires_grad=True)
+    losses.r1_penalty(kernel(x, 0.0)[0], x).backward()
+    assert x.grad.shape == x.shape
+    with pytest.raises(RuntimeError, match="sdpa_kernel"):
+        losses.r1_penalty(kernel(x, 0.1)[0], x)
+
+    def critic(x):
+        fused = torch.backends.cuda.flash_sdp_enabled()
+        return (
+            kernel(x, 0.1)[0] if fused else F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+        )
+
+    assert losses.gradient_penalty(critic, x, x).requires_grad
