@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.utils._device import DeviceContext, _device_constructors
 
-from stepdoctor.gpu import errors, mixing
+from stepdoctor.gpu import errors
+from stepdoctor.gpu.composites import Composites
 from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, tensors_in
 from stepdoctor.gpu.methods import TensorMethods
 from stepdoctor.patching.modes import QuietMode
@@ -19,10 +20,27 @@ _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray})
 _SPARSE_CONSTRUCTORS = frozenset(each for each in _CONSTRUCTORS if "sparse" in each.__name__)
 # The tensors that these take are only sizes and values: `torch.arange(count)` is on the host.
 _FROM_NUMBERS = _CONSTRUCTORS - _FROM_DATA - _SPARSE_CONSTRUCTORS - {torch.nested.nested_tensor}
-_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 _OPTIONS = ("device", "generator", "pin_memory")
 _CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_GETTER = type(Tensor.shape.__get__)  # type: ignore[attr-defined]
+# The commonest of those that make nothing, and say the same on any device.
+_PASSIVE = frozenset(
+    {
+        *(
+            getattr(Tensor, name).__get__
+            for name in (
+                "dtype",
+                "grad",
+                "is_nested",
+                "is_sparse",
+                "ndim",
+                "requires_grad",
+                "shape",
+            )
+        ),
+        *(Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.size, Tensor.__len__),
+        *(torch.is_complex, torch.is_floating_point, torch._C._set_grad_enabled),
+    }
+)
 
 
 class FunctionMode(QuietMode):
@@ -33,19 +51,17 @@ class FunctionMode(QuietMode):
         self._special.update(dict.fromkeys(_FROM_DATA, self._from_data))
         self._special[Tensor.new_tensor] = self._new_tensor
         self._special[Tensor.backward] = self._tensor_backward
-        self._special.update(dict.fromkeys(_RECURRENT, self._recurrent))
+        self._special.update(Composites(machine).handlers())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            if self._machine.is_closed:
-                return func(*args, **(kwargs or {}))
+            if func in _PASSIVE or self._machine.is_closed:
+                return func(*args, **kwargs) if kwargs else func(*args)
             if func in _CONSTRUCTORS and torch._C._len_torch_function_stack():
                 kwargs = _with_default_device(kwargs or {})
             special = self._special.get(func)
             if special is not None:
                 return special(func, *args, **(kwargs or {}))
-            if type(func) is _GETTER:
-                return func(*args)
             if func is torch.autograd.backward or func is torch.autograd.grad:
                 # torch hands us whatever now has that name, whose wrappers have already run.
                 return inspect.unwrap(func)(*args, **(kwargs or {}))
@@ -59,7 +75,7 @@ class FunctionMode(QuietMode):
         """Run any function, on the device that its arguments or its `device=` ask for."""
         machine = self._machine
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        devices = set(map(machine.device_of, tensors))
+        devices = machine.devices_of(tensors)
         if len(devices) > 1:
             return self._call_mixed(func, args, kwargs, tensors)
         ambient = devices.pop() if devices and func not in _FROM_NUMBERS else HOST
@@ -147,18 +163,6 @@ class FunctionMode(QuietMode):
             kwargs["dtype"] = tensor.dtype
         return self._from_data(torch.tensor, *args, **kwargs)
 
-    def _recurrent(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            return self.call(func, args, kwargs)
-        device = mixing.recurrent_device(self._machine, args)
-        outputs = self._machine.run(CallState(device), func, *args)
-        is_training = args[7 if isinstance(args[3], (list, tuple)) else 6]
-        if device != HOST and not is_training and torch.backends.cudnn.enabled:
-            for output in outputs:
-                if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(_refuse_backward_in_evaluation)
-        return outputs
-
     def _tensor_backward(self, _func: Any, tensor: Tensor, /, **kwargs: Any) -> None:
         # With the mode on, so that whoever wraps `torch.autograd.backward` sees the devices.
         with self:
@@ -171,10 +175,6 @@ def _with_default_device(kwargs: dict[str, Any]) -> dict[str, Any]:
     if kwargs.get("device") is None and isinstance(bottom, DeviceContext):
         return {**kwargs, "device": bottom.device}
     return kwargs
-
-
-def _refuse_backward_in_evaluation(_gradients: object) -> None:
-    raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
 
 def _writes_to_host(machine: Machine, func: Any, args: Any) -> bool:

@@ -18,6 +18,7 @@ from stepdoctor.gpu import (
     autocast,
     checkpoints,
     errors,
+    optimizers,
     queries,
     randomness,
     refusals,
@@ -97,7 +98,7 @@ class _Modes:
     ) -> Any:
         """For the factories inside torch's own Python functions, where our mode is off."""
         kwargs = kwargs or {}
-        if func in _device_constructors() and kwargs.get("device") is None:
+        if func in _device_constructors() and kwargs.get("device") is None and not self._is_on():
             kwargs = {**kwargs, "device": context.device}
             return self._functions.__torch_function__(func, types, args, kwargs)
         return original(context, func, types, args, kwargs)
@@ -113,9 +114,10 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     machine = Machine(gpu)
     _machines.add(machine)
     generators = randomness.Generators(machine)
-    for part in (queries, streams, typed_tensors, autocast, several_cards, checkpoints):
+    for part in (queries, streams, typed_tensors, autocast, optimizers, checkpoints):
         part.install(machine, patches)
     randomness.install(machine, generators, patches)
+    several_cards.install(patches)
     refusals.install(patches)
 
     def run_uncompiled(dynamo: ModuleType) -> None:

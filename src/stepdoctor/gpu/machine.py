@@ -7,7 +7,7 @@ so views, `.data` and saved tensors follow without further work.
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,10 @@ _SPARSE_PARTS = {
 
 def device_name(device: int) -> str:
     return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -118,23 +122,33 @@ class Machine:
         self.is_initialized = False
         self.is_bad_fork = False
         self.is_closed = False
-        self._live = gpu.ledger.live
+        self._look_up = gpu.ledger.device_of.get
 
     def device_of(self, tensor: Tensor) -> int:
         try:
-            allocation = self._live.get(_storage_address(tensor))
-            if allocation is not None:
-                return allocation[0]
-            if not hasattr(type(tensor), "__tensor_flatten__"):
-                return HOST
+            device = self._look_up(_storage_address(tensor), HOST)
+            if (
+                device != HOST
+                or type(tensor) is Tensor
+                or not hasattr(tensor, "__tensor_flatten__")
+            ):
+                return device
         except RuntimeError:
-            pass
+            pass  # It has no storage of its own.
         parts = dense_parts(tensor)
         return self.device_of_storage(_storage_address(parts[0])) if parts else HOST
 
+    def devices_of(self, tensors: Sequence[Tensor]) -> set[int]:
+        try:
+            devices: set[Any] = set(map(self._look_up, map(_storage_address, tensors)))
+            if None not in devices:
+                return devices
+        except RuntimeError:
+            pass
+        return set(map(self.device_of, tensors))
+
     def device_of_storage(self, storage_id: int) -> int:
-        allocation = self._live.get(storage_id)
-        return HOST if allocation is None else allocation.device
+        return self._look_up(storage_id, HOST)
 
     def resolve(self, device: Any) -> int:
         """The index of a device that a script names, which must exist."""
@@ -179,21 +193,14 @@ class Machine:
 
     def place(self, tensor: Tensor, device: int, operation: str) -> None:
         """Put a tensor that was just made, or resized, on a device. Torch functions must be off."""
-        if type(tensor) is Tensor and tensor.layout is torch.strided:
-            if tensor.is_cpu:
-                self.place_storage(tensor.untyped_storage(), device, operation)
-            return
-        for part in dense_parts(tensor):
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+        for part in [tensor] if is_plain else dense_parts(tensor):
             if part.is_cpu:
                 self.place_storage(part.untyped_storage(), device, operation)
 
     def place_storage(self, storage: torch.UntypedStorage, device: int, operation: str) -> None:
-        known = self._live.get(storage._cdata)
-        if known is not None:
-            if known.nbytes == self.ledger.rounded(storage.nbytes()):
-                return
-            device = known.device
-        if not self.ledger.add(storage, device, operation, self._stack()):
+        call = self.thread.call
+        if not self.ledger.add(storage, device, operation, (call and call.stack) or self._stack()):
             raise errors.out_of_memory(self.card, self.ledger)
 
     def run(self, call: CallState, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -44,11 +44,11 @@ class TensorMethods:
             tensor.numpy: self._numpy,
             tensor.__array__: self._numpy,
             tensor.__dlpack__: self._dlpack,
+            tensor.item: self._item,
             tensor.tolist: self._read,
             tensor.__repr__: self._repr,
             tensor.pin_memory: self._pin_memory,
             tensor.is_pinned: self._is_pinned,
-            tensor.record_stream: lambda *_, **__: None,
             torch.device: self._named_device,
             torch._C._nn._parse_to: self._parse_to,
         }
@@ -176,17 +176,27 @@ class TensorMethods:
             raise errors.not_emulated("sharing device memory with another library (DLPack)")
         return export(tensor, *args, **kwargs)
 
+    def _item(self, item: Any, tensor: Tensor) -> Any:
+        # Optimizers read a counter on the host for each parameter; spare those the other mode.
+        is_alone = type(tensor) is Tensor and torch._C._len_torch_dispatch_stack() == 1
+        if is_alone and self._machine.device_of(tensor) == HOST:
+            with torch._C._DisableTorchDispatch():
+                return item(tensor)
+        return item(tensor)
+
     def _read(self, read: Any, tensor: Tensor) -> Any:
         if self._machine.device_of(tensor) != HOST:
-            self._machine.run(CallState(HOST), self._machine.sync)
+            self._machine.sync()
         return read(tensor)
 
     def _repr(self, show: Any, tensor: Tensor, /, **kwargs: Any) -> Any:
         if self._machine.device_of(tensor) == HOST:
             return show(tensor, **kwargs)
-        self._machine.run(CallState(HOST), self._machine.sync)
+        self._machine.sync()
+        call = CallState(HOST)
+        call.has_synced = True
         with self._mode:
-            return torch._tensor_str._str(tensor, **kwargs)
+            return self._machine.run(call, torch._tensor_str._str, tensor, **kwargs)
 
     def _pin_memory(self, _func: Any, tensor: Tensor, device: Any = None) -> Tensor:
         source = self._machine.device_of(tensor)

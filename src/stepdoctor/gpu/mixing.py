@@ -16,8 +16,6 @@ _JOINING = frozenset({"cat", "stack"})
 # Not tagged as pointwise, but checked by TensorIterator all the same.
 _ITERATED = frozenset({"mse_loss", "smooth_l1_loss", "floor_divide", "rsub", "_prelu_kernel"})
 _HOST_ARGUMENTS = {
-    "_pack_padded_sequence": ("lengths",),
-    "_ctc_loss": ("input_lengths", "target_lengths"),
     "_foreach_addcdiv_": ("scalars",),
     "_foreach_addcmul_": ("scalars",),
 }
@@ -151,18 +149,3 @@ def _check_convolution(op: Any, operands: list[Operand]) -> None:
                 + (_OR_MKLDNN.format(operand.name) if image.device == HOST else "")
             )
     _check_arguments(op, operands)
-
-
-def recurrent_device(machine: Machine, args: Any) -> int:
-    """The one device of `torch.lstm` or its kin, whose packed form has batch sizes on the host."""
-    is_packed = isinstance(args[3], (list, tuple))
-    hidden, weights = args[2:4] if is_packed else args[1:3]
-    device = machine.device_of(args[0])
-    for kind, tensors in (("hidden", hidden), ("parameter", weights)):
-        for other in map(machine.device_of, tensors_in([tensors])):
-            if other != device:
-                raise RuntimeError(
-                    f"Input and {kind} tensors are not at the same device, found input tensor at "
-                    f"{device_name(device)} and {kind} tensor at {device_name(other)}"
-                )
-    return device

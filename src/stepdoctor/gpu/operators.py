@@ -7,13 +7,11 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stepdoctor.gpu import errors, kernels, mixing, output_size
-from stepdoctor.gpu.cards import MIB
-from stepdoctor.gpu.machine import HOST, Machine, tensors_in
+from stepdoctor.gpu import errors, kernels, mixing
+from stepdoctor.gpu.machine import HOST, Machine, is_dense, tensors_in
+from stepdoctor.gpu.output_size import WORTH_FORESEEING, bound_for, output_bytes
 from stepdoctor.gpu.randomness import Generators
 
-# A smaller output is made first and counted afterwards, which is quicker than foreseeing it.
-_WORTH_FORESEEING = 64 * MIB
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
@@ -21,10 +19,6 @@ _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 def _has_kernel(op: Any, key: DispatchKey) -> bool:
     is_known = torch._C._dispatch_has_kernel(op.name())
     return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 class _Operator:
@@ -36,32 +30,27 @@ class _Operator:
         self.call = op._op
         returns, tags = op._schema.returns, op.tags
         # `lift_fresh` is how `torch.tensor` announces a tensor that it filled by hand.
-        self.is_view = op.is_view and self.name != "lift_fresh"
+        self.is_lift = self.name == "lift_fresh"
         # These are taken apart before they reach us, except in inference mode.
         self.is_composite = _has_kernel(op, _COMPOSITE) and not _has_kernel(op, DispatchKey.CPU)
-        self.is_fresh = self.name == "lift_fresh" or any(not each.alias_info for each in returns)
-        self.is_pointwise = torch.Tag.pointwise in tags
+        is_view = op.is_view and not self.is_lift and not self.is_composite
+        self.is_view = is_view or self.name == "_unsafe_view"
+        self.is_fresh = self.is_lift or any(not each.alias_info for each in returns)
         self.is_per_item = self.name.startswith("_foreach_")
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.may_sync = self.name in ("_to_copy", "copy_", *mixing.INDEXING) or any(
             tag in tags for tag in (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
         )
-        self.can_foresee = (
-            self.is_fresh
-            and op.namespace == "aten"
-            and not self.is_per_item
-            and self.name != "_unsafe_view"
-            and "split" not in self.name
-        )
+        self.bound = bound_for(op) if self.is_fresh and not self.is_per_item else None
         # A kernel that has run can't take back its update of the running statistics.
-        self.foresee_from = 0 if self.name == "native_batch_norm" else _WORTH_FORESEEING
-        self.adds_in_float32 = self.name in kernels.PRODUCTS and op._overloadname == "default"
-        self.check = kernels.CHECKS.get(self.name)
+        self.foresee_from = 0 if self.name == "native_batch_norm" else WORTH_FORESEEING
+        self.is_product = self.name in kernels.PRODUCTS and op._overloadname == "default"
+        self.is_ordinary = not (self.is_product or self.may_sync or self.is_random)
 
 
-def _is_filled_by_hand(operator: _Operator, args: Any) -> bool:
+def _is_filled_by_hand(tensor: Tensor) -> bool:
     # NumPy's memory, which stays on the host, is the kind that can't be resized.
-    return operator.name == "lift_fresh" and args[0].untyped_storage().resizable()
+    return is_dense(tensor) and tensor.untyped_storage().resizable()
 
 
 class OperatorMode(TorchDispatchMode):
@@ -84,8 +73,9 @@ class OperatorMode(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
-            return NotImplemented  # A subclass unwraps itself, and its parts come back to us.
+        for kind in types:
+            if kind.__torch_dispatch__ is not _PLAIN_DISPATCH:
+                return NotImplemented  # A subclass unwraps itself, and its parts come back to us.
         try:
             with DisableTorchFunction():
                 operator = self._operators.get(id(func))
@@ -93,10 +83,10 @@ class OperatorMode(TorchDispatchMode):
                     if isinstance(func, torch._ops.HigherOrderOperator):
                         return self._run_higher_order(func, args, kwargs or {})
                     operator = self._operators[id(func)] = _Operator(func)
-                if operator.is_composite and all(map(_is_dense, tensors_in(args))):
-                    return self._take_apart(func, args, kwargs)
                 if operator.is_view or self._machine.is_closed:
                     return operator.call(*args, **kwargs)
+                if operator.is_composite and all(map(is_dense, tensors_in(args))):
+                    return self._take_apart(func, args, kwargs)
                 return self._run(operator, args, kwargs)
         except Exception as error:
             del args, kwargs
@@ -118,53 +108,77 @@ class OperatorMode(TorchDispatchMode):
                 self._machine.place(tensor, device, op.name())
         return result
 
+    def _source(self, values: Any) -> int | None:
+        """The first device among some arguments; HOST if none is on one; None if no tensors."""
+        source = None
+        for value in values:
+            if isinstance(value, Tensor):
+                source = self._machine.device_of(value)
+                if source != HOST:
+                    break
+            elif type(value) is list and value and type(value[0]) is not int:
+                if (listed := self._source(value)) not in (None, HOST):
+                    return listed
+                source = source or listed
+        return source
+
     def _run(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         machine = self._machine
         call = machine.thread.call
-        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        source = HOST
-        for tensor in tensors:
-            source = machine.device_of(tensor)
-            if source != HOST:
-                break
-        device = source
+        device = source = self._source(args)
+        if source is None and "out" in kwargs:
+            device = source = self._source(kwargs.values())
+        if source is None or (operator.is_lift and source == HOST and _is_filled_by_hand(args[0])):
+            source = HOST
+            if call is not None:
+                device = call.ambient
+            else:
+                device = machine.thread.current_device if machine.has_cuda_tensor_type else HOST
         if call is not None:
             if call.is_mixed:
                 mixing.check_operator(machine, operator.op, args, kwargs)
             if call.target is not None:
                 device = call.target
-            elif not tensors or (source == HOST and _is_filled_by_hand(operator, args)):
-                device = call.ambient
             elif call.is_backward:
-                call.ambient = source
-        elif machine.has_cuda_tensor_type and (not tensors or _is_filled_by_hand(operator, args)):
-            device = machine.thread.current_device
-        if source == HOST and device == HOST:
+                call.ambient = device
+        if device == HOST:
+            if source != HOST and operator.may_sync and self._syncs(operator, HOST, args, kwargs):
+                machine.sync()
             return operator.call(*args, **kwargs)
 
         if machine.is_bad_fork:
             raise errors.cuda_error("initialization error")
-        if operator.check is not None:
-            operator.check(operator.name, args)
-        if operator.may_sync and source != HOST and self._syncs(operator, device, args, kwargs):
-            machine.sync()
-        if device == HOST:
-            return operator.call(*args, **kwargs)
-        if operator.can_foresee:
-            self._require_room(operator, device, args, kwargs, tensors)
-
+        # A gradient is as large as a tensor that has already fitted.
+        if operator.bound is not None and not (call is not None and call.is_backward):
+            bound = operator.bound(args)
+            if bound > operator.foresee_from:
+                self._require_room(operator, device, bound, args, kwargs)
         try:
-            if operator.is_random and kwargs.get("generator") is None:
-                with self._generators.drawing_on(device):
-                    result = operator.call(*args, **kwargs)
-            elif operator.adds_in_float32 and tensors[0].dtype in kernels.HALF_TYPES:
-                result = kernels.run_in_float32(operator.op, args, kwargs)
-            else:
+            if operator.is_ordinary or (operator.is_product and args[0].dtype is torch.float32):
                 result = operator.call(*args, **kwargs)
+            else:
+                result = self._run_with_care(operator, source, device, args, kwargs)
         except (RuntimeError, IndexError) as error:
-            result = kernels.recover(error, operator.op, args, kwargs)
-        self._place(operator, result, device, args)
+            kernels.translate(error, operator.op)
+            raise
+        if operator.is_fresh and type(result) is Tensor and result.layout is torch.strided:
+            if result.is_cpu:
+                machine.place_storage(result.untyped_storage(), device, operator.name)
+        elif result is not None:
+            self._place(operator, result, device, args)
         return result
+
+    def _run_with_care(
+        self, operator: _Operator, source: int, device: int, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if operator.is_product:
+            return kernels.run_product(operator.op, args, kwargs)
+        if operator.may_sync and source != HOST and self._syncs(operator, device, args, kwargs):
+            self._machine.sync()
+        if operator.is_random and kwargs.get("generator") is None:
+            with self._generators.drawing_on(device):
+                return operator.call(*args, **kwargs)
+        return operator.call(*args, **kwargs)
 
     def _syncs(self, operator: _Operator, device: int, args: Any, kwargs: dict[str, Any]) -> bool:
         name = operator.name
@@ -184,14 +198,11 @@ class OperatorMode(TorchDispatchMode):
         return kwargs.get("output_size") is None
 
     def _require_room(
-        self, operator: _Operator, device: int, args: Any, kwargs: Any, tensors: list[Tensor]
+        self, operator: _Operator, device: int, bound: float, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        if not all(map(_is_dense, tensors)):
-            return
         totals = self._machine.ledger.devices[device]
-        bound = output_size.rough_bound(operator.is_pointwise, args, tensors)
-        if bound > operator.foresee_from and bound > totals.limit - totals.live:
-            nbytes = output_size.output_bytes(operator.op, args, kwargs)
+        if bound > totals.limit - totals.live:
+            nbytes = output_bytes(operator.op, args, kwargs)
             self._machine.require_room(device, nbytes, operator.name)
 
     def _place(self, operator: _Operator, result: Any, device: int, args: Any) -> None:
@@ -200,12 +211,10 @@ class OperatorMode(TorchDispatchMode):
             # What is written in place stays where it is, but may have grown or been swapped.
             if operator.is_fresh or name == "set_" or machine.device_of(result) != HOST:
                 machine.place(result, device, name)
-        elif operator.is_per_item and result:
+        elif operator.is_per_item:
             for tensor, source in zip(result, tensors_in(args), strict=False):
                 if (device := machine.device_of(source)) != HOST:
                     machine.place(tensor, device, name)
-        elif name == "_pack_padded_sequence":
-            machine.place(result[0], device, name)  # The batch sizes stay on the host.
-        elif result is not None:
+        else:
             for tensor in tensors_in([result]):
                 machine.place(tensor, device, name)

@@ -2,13 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepdoctor.gpu.machine import tensors_in
+from stepdoctor.gpu.cards import MIB
+from stepdoctor.gpu.machine import is_dense, tensors_in
+
+WORTH_FORESEEING = 64 * MIB
+"""A smaller output is made first and counted afterwards, which is quicker."""
 
 _WIDEST_ELEMENT = 8
 
@@ -18,26 +23,45 @@ class _Outline(NamedTuple):
     dtype: torch.dtype
 
 
-def rough_bound(is_pointwise: bool, args: Any, tensors: list[Tensor]) -> float:
-    """A cheap and generous guess at the most bytes that an operator returns."""
-    if is_pointwise:
-        if len(tensors) == 1:
-            return tensors[0].numel() * _WIDEST_ELEMENT
-        sizes = zip_longest(*[tensor.shape[::-1] for tensor in tensors], fillvalue=1)
-        return math.prod(map(max, sizes)) * _WIDEST_ELEMENT
+def bound_for(op: Any) -> Callable[[Any], float] | None:
+    """A quick and generous guess, from an operator's arguments, at the bytes that it returns."""
+    if op.namespace != "aten" or "split" in op._opname:
+        return None
+    if op._opname in ("mm", "addmm", "bmm", "baddbmm"):
+        return _product_bound
+    return _broadcast_bound if torch.Tag.pointwise in op.tags else _rough_bound
+
+
+def _rough_bound(args: Any) -> float:
     bound: float = _WIDEST_ELEMENT
     for value in args:
         if isinstance(value, Tensor):
             bound *= value.numel() or 1
         elif type(value) is int:
             # The square is for `eye`.
-            bound *= (abs(value) or 1) ** (1 if tensors else 2)
+            bound *= (abs(value) or 1) ** (2 if len(args) == 1 else 1)
         elif type(value) is list and value:
             if isinstance(value[0], (int, float)):
-                bound *= math.prod(filter(None, map(abs, value)))
+                bound *= abs(math.prod(filter(None, value)))
             else:
                 bound *= sum(tensor.numel() for tensor in tensors_in(value))
     return bound
+
+
+def _broadcast_bound(args: Any) -> float:
+    tensors = [value for value in args if isinstance(value, Tensor)]
+    sizes = [tensor.numel() for tensor in tensors]
+    if len(sizes) == 1 or math.prod(sizes) < WORTH_FORESEEING / _WIDEST_ELEMENT:
+        return math.prod(sizes) * _WIDEST_ELEMENT
+    shapes = [tensor.shape[::-1] for tensor in tensors if not tensor.is_nested]
+    return math.prod(map(max, zip_longest(*shapes, fillvalue=1))) * _WIDEST_ELEMENT
+
+
+def _product_bound(args: Any) -> float:
+    left, right = args[-2:]
+    if not isinstance(right, Tensor) or left.is_nested or right.is_nested or not right.dim():
+        return 0
+    return math.prod(left.shape[:-1], start=right.shape[-1] * _WIDEST_ELEMENT)
 
 
 def _outline(value: Any) -> Any:
@@ -68,4 +92,6 @@ def _measure(op: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]
 
 def output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes that an operator will return, or 0 if only running it can tell."""
+    if not all(map(is_dense, tensors_in((*args, *kwargs.values())))):
+        return 0
     return _measure(op, _outline(args), _outline(tuple(kwargs.items())))

@@ -1,4 +1,4 @@
-"""The copies between devices that `DataParallel` is built on, and optimizers' sorting by device."""
+"""The copies between devices that `DataParallel` is built on."""
 
 import threading
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
-from stepdoctor.gpu.machine import HOST, Machine
 from stepdoctor.gpu.stand_ins import answer
 from stepdoctor.patching import Patches
 
@@ -67,42 +66,13 @@ def _reduce_add_coalesced(
     return tuple(_reduce_add(copies, destination) for copies in zip(*inputs, strict=True))
 
 
-def _check_rows(machine: Machine, lists: Any) -> None:
-    """The check that stops an optimizer whose state was left on the host."""
-    for first, *others in zip(*filter(None, lists), strict=False):
-        allowed = machine.device_of(first)
-        for other in others:
-            if other is not None and machine.device_of(other) != allowed:
-                is_step = machine.device_of(other) == HOST and other.numel() == 1
-                if not is_step:
-                    raise RuntimeError(
-                        "Tensors of the same index must be on the same device and the same dtype "
-                        "except `step` tensors that can be CPU and float32/64 notwithstanding"
-                    )
-
-
-def install(machine: Machine, patches: Patches) -> None:
+def install(patches: Patches) -> None:
     def start(original: Any, thread: threading.Thread) -> None:
         home = getattr(getattr(thread, "_target", None), "__module__", None)
         original(thread)
         # Replicas share one generator: run at once, they would draw in another order each time.
         if home == "torch.nn.parallel.parallel_apply":
             thread.join()
-
-    def group_by_device(original: Any, lists: Any, with_indices: bool = False) -> Any:
-        rows: dict[int, list[int]] = {}
-        for row, tensor in enumerate(lists[0] if lists else ()):
-            rows.setdefault(HOST if tensor is None else machine.device_of(tensor), []).append(row)
-        if rows.keys() <= {HOST}:
-            return original(lists, with_indices)
-        _check_rows(machine, lists)
-        groups = {}
-        for device, chosen in rows.items():
-            columns = [[column[row] for row in chosen] if column else [] for column in lists]
-            for (real, dtype), (tensors, indices) in original(columns, with_indices).items():
-                key = real if device == HOST else machine.torch_devices[device]
-                groups[key, dtype] = tensors, [chosen[index] for index in indices]
-        return groups
 
     answer(
         patches,
@@ -117,4 +87,3 @@ def install(machine: Machine, patches: Patches) -> None:
         },
     )
     patches.wrap(threading.Thread, "start", start)
-    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", group_by_device)

@@ -10,7 +10,7 @@ import torch
 
 from stepdoctor.gpu.machine import HOST, Machine
 from stepdoctor.gpu.queries import index_of
-from stepdoctor.gpu.stand_ins import answer, replace_class
+from stepdoctor.gpu.stand_ins import answer, do_nothing, replace_class
 from stepdoctor.patching import Patches
 
 
@@ -150,6 +150,8 @@ def install(machine: Machine, patches: Patches) -> None:
         torch._C,
         {"_accelerator_getStream": streams.current, "_accelerator_setStream": streams.select},
     )
+
+    patches.replace(torch.Tensor, "record_stream", do_nothing)
 
     def forget_copy_streams() -> None:
         torch.nn.parallel._functions._streams = None

@@ -68,6 +68,9 @@ class DeviceBytes:
         self._freed_since_peak: list[Allocation] = []
 
 
+_new_tuple = tuple.__new__  # Several times quicker than a named tuple's own constructor.
+
+
 class _Watch(weakref.ref[Any]):
     __slots__ = ("allocation",)
     allocation: Allocation
@@ -80,6 +83,8 @@ class Ledger:
         self.devices = [DeviceBytes(limit) for limit in limits]
         self.live: dict[int, Allocation] = {}
         """By storage identity, oldest first. Any thread may change it: iterate `allocations()`."""
+        self.device_of: dict[int, int] = {}
+        """The device of each live storage, by its identity."""
         self.serial = 0
         """The serial number of the newest allocation."""
         self.last_shortage: Shortage | None = None
@@ -100,13 +105,10 @@ class Ledger:
             kept = [each for each in self.allocations(device) if each.serial <= totals._peak_serial]
         return sorted(freed + kept, key=lambda each: each.serial)
 
-    def rounded(self, nbytes: int) -> int:
-        return -(-nbytes // self._block) * self._block
-
     def admits(self, device: int, nbytes: int, operation: str, stack: tuple[Call, ...]) -> bool:
         """Whether this many more bytes fit. If not, `last_shortage` records why."""
         totals = self.devices[device]
-        nbytes = self.rounded(nbytes)
+        nbytes += -nbytes % self._block
         if not nbytes or totals.live + nbytes <= totals.limit:
             return True
         totals.refusals += 1
@@ -115,22 +117,28 @@ class Ledger:
         return False
 
     def add(self, storage: Any, device: int, operation: str, stack: tuple[Call, ...]) -> bool:
-        """Count a storage until it dies. False, and not counted, if it does not fit."""
-        nbytes = self.rounded(storage.nbytes())
+        """Count a storage until it dies, or again if it was resized. False if it does not fit."""
+        nbytes = storage.nbytes()
+        nbytes += -nbytes % self._block
         key = storage._cdata
-        totals = self.devices[device]
         with self._lock:
+            known = self.live.get(key)
+            if known is not None:
+                if known.nbytes == nbytes:
+                    return True
+                device = known.device
+            totals = self.devices[device]
             # A storage that was resized needs room for its old and new bytes together.
-            if totals.live + nbytes > totals.limit and not self.admits(
-                device, nbytes, operation, stack
-            ):
+            is_tight = totals.live + nbytes > totals.limit
+            if is_tight and not self.admits(device, nbytes, operation, stack):
                 return False
-            if key in self._watches:
+            if known is not None:
                 self._free(self._watches[key])
             self.serial += 1
+            self.device_of[key] = device
             watch = self._watches[key] = _Watch(storage, self._free)
-            watch.allocation = self.live[key] = Allocation(
-                device, nbytes, key, self.serial, operation, stack
+            watch.allocation = self.live[key] = _new_tuple(
+                Allocation, (device, nbytes, key, self.serial, operation, stack)
             )
             totals.live += nbytes
             if totals.live > totals.recent_peak:
@@ -142,13 +150,13 @@ class Ledger:
         return True
 
     def _free(self, watch: _Watch) -> None:
-        allocation = watch.allocation
-        totals = self.devices[allocation.device]
+        device, nbytes, key, serial, _, _ = watch.allocation
+        totals = self.devices[device]
         with self._lock:
-            del self.live[allocation.storage_id], self._watches[allocation.storage_id]
-            totals.live -= allocation.nbytes
-            if allocation.serial <= totals._peak_serial:
-                totals._freed_since_peak.append(allocation)
+            del self.live[key], self.device_of[key], self._watches[key]
+            totals.live -= nbytes
+            if serial <= totals._peak_serial:
+                totals._freed_since_peak.append(watch.allocation)
 
     def after_fork(self) -> None:
         """Drop a lock that a thread of the parent process may have held."""

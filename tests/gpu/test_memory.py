@@ -1,0 +1,169 @@
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import stepdoctor
+from stepdoctor.patching.tensor_bytes import active_ledger
+
+
+def bytes_on_device(count):
+    return torch.empty(count, dtype=torch.uint8, device="cuda")
+
+
+def next_line():
+    return __file__, sys._getframe(1).f_lineno + 1
+
+
+@pytest.fixture
+def without_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_size_limits_tensor_bytes_exactly():
+    with stepdoctor.virtual_gpu("1000B") as gpu:
+        kept = [bytes_on_device(999), bytes_on_device(1), bytes_on_device(0), torch.ones(5000)]
+        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 1 bytes"):
+            bytes_on_device(1)
+        kept.clear()
+        bytes_on_device(1000)
+    assert gpu.peak_bytes == 1000
+
+
+def test_a_named_card_keeps_room_for_its_context(gpu):
+    free, total = torch.cuda.mem_get_info()
+    assert 14 * 2**30 < free < total - 100 * 2**20
+    with pytest.raises(torch.OutOfMemoryError, match=r"total capacity of 14\.74 GiB"):
+        bytes_on_device(free + 1)
+
+
+def test_a_memory_fraction_lowers_the_limit():
+    with stepdoctor.virtual_gpu("1000B"):
+        torch.cuda.set_per_process_memory_fraction(0.5)
+        bytes_on_device(500)
+        with pytest.raises(torch.OutOfMemoryError):
+            bytes_on_device(501)
+
+
+def test_views_are_free_and_keep_their_storage():
+    with stepdoctor.virtual_gpu("1MiB"):
+        view = bytes_on_device(100)[:2].view(1, 2)
+        assert torch.cuda.memory_allocated() == 100
+        del view
+        assert torch.cuda.memory_allocated() == 0
+
+
+def test_a_tensor_that_grows_is_counted_again():
+    with stepdoctor.virtual_gpu("1MiB"):
+        tensor = torch.empty(0, device="cuda")
+        torch.ones(10, out=tensor)
+        assert torch.cuda.memory_allocated() == 40
+        tensor.resize_(100)
+        assert torch.cuda.memory_allocated() == 400
+
+
+def test_activations_gradients_and_optimizer_state_are_counted():
+    with stepdoctor.virtual_gpu("1MiB"):
+        layer = nn.Linear(100, 100, bias=False).cuda()
+        optimizer = torch.optim.Adam(layer.parameters())
+        loss = layer(torch.ones(10, 100).cuda()).tanh().sum()
+        assert torch.cuda.memory_allocated() == 40_000 + 2 * 4000 + 4
+        loss.backward()
+        assert torch.cuda.memory_allocated() == 2 * 40_000 + 4
+        optimizer.step()
+        assert torch.cuda.memory_allocated() == 4 * 40_000 + 4
+
+
+def test_activations_saved_on_the_host_are_not_counted():
+    with stepdoctor.virtual_gpu("1MiB"):
+        leaf = torch.ones(100, device="cuda", requires_grad=True)
+        with torch.autograd.graph.save_on_cpu():
+            loss = leaf.tanh().tanh().sum()
+        assert torch.cuda.memory_allocated() == 404
+        loss.backward()
+        assert leaf.grad.is_cuda
+
+
+@pytest.mark.parametrize(
+    "blow_up",
+    [
+        lambda column: torch.zeros(10**7, 10**7, device="cuda"),
+        lambda column: column - column.T,
+        lambda column: column @ column.T,
+        lambda column: column.repeat(1, 10**7),
+        lambda column: column.contiguous().expand(-1, 10**7).contiguous(),
+        lambda column: torch.eye(10**7, device="cuda"),
+        lambda column: torch.cdist(column, column, p=1),
+        lambda column: torch.ones(1).expand(10**14).cuda(),
+    ],
+)
+def test_a_huge_result_is_refused_before_real_memory_is_asked_for(gpu, blow_up):
+    column = torch.ones(1, 1, device="cuda").expand(10**7, 1)
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 372529\.03 GiB"):
+        blow_up(column)
+
+
+@pytest.mark.usefixtures("without_collector")
+def test_an_error_holds_only_what_the_scripts_frames_hold():
+    def attempt():
+        named = torch.ones(100, device="cuda")
+        return (named + 1).repeat(100)
+
+    with stepdoctor.virtual_gpu("1000B"):
+        try:
+            attempt()
+        except torch.OutOfMemoryError:
+            assert torch.cuda.memory_allocated() == 400
+        assert torch.cuda.memory_allocated() == 0
+        assert active_ledger().last_shortage is not None
+
+
+@pytest.mark.usefixtures("without_collector")
+def test_running_out_in_backward_frees_the_graph():
+    with stepdoctor.virtual_gpu("1000B"):
+        leaf = torch.ones(100, device="cuda", requires_grad=True)
+        loss = leaf.exp().sum()
+        graph = weakref.ref(loss)
+        try:
+            loss.backward()
+        except torch.OutOfMemoryError:
+            del loss
+        assert graph() is None
+
+
+def test_a_refused_batch_leaves_running_statistics_alone():
+    with stepdoctor.virtual_gpu("1000B"):
+        layer = nn.BatchNorm1d(2).cuda()
+        batch = torch.ones(100, 2, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError):
+            layer(batch)
+        assert layer.running_mean.tolist() == [0, 0]
+
+
+def test_the_peak_is_told_by_line():
+    with stepdoctor.virtual_gpu("1MiB") as gpu:
+        torch.ones(7, device="cuda")
+        small = next_line()
+        kept = [torch.ones(10, device="cuda") for _ in range(2)]
+        large = next_line()
+        torch.ones(100, device="cuda")
+        kept.append(torch.ones(5, device="cuda"))
+    assert gpu.peak_bytes == 480
+    assert gpu.peak_by_line() == [(large, 400), (small, 80)]
+
+
+def test_a_shortage_records_what_was_alive():
+    with stepdoctor.virtual_gpu("1000B") as gpu:
+        line = next_line()
+        tensor = torch.ones(200).cuda()
+        with pytest.raises(torch.OutOfMemoryError):
+            tensor.exp()
+        (held,) = gpu.ledger.last_shortage.live
+        assert (held.nbytes, held.operation, held.line) == (800, "_to_copy", line)
+        assert held.storage_id == tensor.untyped_storage()._cdata
+        assert gpu.ledger.last_shortage.refused.operation == "exp"
