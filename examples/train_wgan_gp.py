@@ -32,7 +32,7 @@ def main():
     critic_optimizer = torch.optim.Adam(critic.parameters(), lr=3e-3, betas=(0.5, 0.9))
 
     before = distance_to_ring(generator)
-    for step in range(400):
+    for step in range(300):
         for _ in range(CRITIC_STEPS):
             real, fake = ring(BATCH), generator(torch.randn(BATCH, NOISE)).detach()
             gap = critic(real).mean() - critic(fake).mean()

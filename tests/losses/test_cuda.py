@@ -31,6 +31,11 @@ def test_hard_inputs_agree_with_the_definitions(cuda, cloud):
     on_card(losses.nearest_neighbor_loss, definitions.nearest, *points.split(37))
 
 
+def test_of_many_copies_the_first_is_chosen(cuda):
+    batch = CLOUDS["two points"](300, 2), torch.arange(300) % 3
+    assert_agrees(losses.batch_hard_triplet_loss, definitions.triplet, *batch, device="cuda")
+
+
 def test_a_search_of_several_blocks(cuda):
     batch = torch.randn(1500, 4), torch.arange(1500) % 100
     assert_agrees(losses.batch_hard_triplet_loss, definitions.triplet, *batch, device="cuda")

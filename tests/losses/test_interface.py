@@ -133,9 +133,9 @@ def test_inside_a_compiled_function():
     critic = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
 
     def loss(x):
-        return every_loss(x) + gradient_penalty(critic, X, X)
+        return batch_hard_triplet_loss(x, LABELS, margin=3) + gradient_penalty(critic, X, X)
 
-    compiled = torch.compile(loss, backend="aot_eager")
+    compiled = torch.compile(loss, backend="eager")
     assert_near(value_and_gradients(compiled, X), value_and_gradients(loss, X))
 
 

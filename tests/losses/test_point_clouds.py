@@ -21,7 +21,7 @@ EITHER = pytest.mark.parametrize("loss", [nearest_neighbor_loss, chamfer_loss])
 SEARCHES = pytest.mark.parametrize(
     ("sizes", "dimensions"),
     [((30, 20), 5), ((530, 600), 16), ((200, 1100), 3)],
-    ids=["all pairs", "sweep", "tree"],
+    ids=["small", "sweep", "tree"],
 )
 
 
@@ -59,7 +59,7 @@ def test_the_tree_takes_the_clouds_that_suit_it():
     assert nearest_by_tree(torch.randn(300, 12), torch.randn(4096, 12)) is None
 
 
-@pytest.mark.parametrize("rows", [12, 300])
+@pytest.mark.parametrize("rows", [12, 250, 400])
 @pytest.mark.parametrize("squared", [False, True])
 def test_ragged_batches_ignore_their_padding(rows, squared):
     a, b = torch.randn(3, rows, 4), torch.randn(3, rows + 5, 4) + 3

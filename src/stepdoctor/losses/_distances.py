@@ -33,17 +33,19 @@ class _PairedDistances(torch.autograd.Function):
     def forward(
         ctx: Any, points: Tensor, others: Tensor, partners: Tensor, squared: bool
     ) -> Tensor:
-        count, dimensions = points.shape
-        distances = points.new_empty(partners.shape, dtype=wide_dtype(points))
-        directions = points.new_empty(
-            *partners.shape, dimensions, dtype=result_dtype(points, others)
-        )
-        step = max(1, (_CPU_BLOCK if points.is_cpu else _GPU_BLOCK) // (len(partners) * dimensions))
-        for start in range(0, count, step):
-            rows = slice(start, start + step)
-            differences = _differences(points[rows], others, partners[:, rows])
-            distances[:, rows] = norms = torch.linalg.vector_norm(differences, dim=2)
-            directions[:, rows] = differences.mul_(_inverse(norms).unsqueeze(2))
+        dtype = result_dtype(points, others)
+        budget = _CPU_BLOCK if points.is_cpu else _GPU_BLOCK
+        step = max(1, budget // (len(partners) * points.shape[1]))
+        if len(points) <= step:
+            distances, directions = _polar(_differences(points, others, partners))
+            directions = directions.to(dtype)
+        else:
+            distances = points.new_empty(partners.shape, dtype=wide_dtype(points))
+            directions = points.new_empty(len(partners), *points.shape, dtype=dtype)
+            for start in range(0, len(points), step):
+                rows = slice(start, start + step)
+                differences = _differences(points[rows], others, partners[:, rows])
+                distances[:, rows], directions[:, rows] = _polar(differences)
         if squared:
             distances.square_()
         ctx.save_for_backward(points, others, partners, distances, directions)
@@ -55,7 +57,9 @@ class _PairedDistances(torch.autograd.Function):
         points, others, partners, distances, directions = ctx.saved_tensors
         dtype = directions.dtype
         if torch.is_grad_enabled():  # A second derivative needs directions that have a graph.
-            factor = 2 * grad if ctx.squared else grad * _inverse(distances)
+            factor = (
+                2 * grad if ctx.squared else grad / distances.masked_fill(distances == 0, torch.inf)
+            )
             pulls = (_differences(points, others, partners) * factor.unsqueeze(2)).to(dtype)
         else:
             factor = 2 * grad * distances.sqrt() if ctx.squared else grad
@@ -69,9 +73,13 @@ class _PairedDistances(torch.autograd.Function):
 
 def _differences(points: Tensor, others: Tensor, partners: Tensor) -> Tensor:
     wide = wide_dtype(points)
-    chosen = others.index_select(0, partners.flatten()).to(wide)
-    return chosen.view(len(partners), *points.shape).sub_(points.to(wide))
+    own = points.to(wide)
+    chosen = (own if others is points else others).index_select(0, partners.flatten()).to(wide)
+    return chosen.view(len(partners), *points.shape).sub_(own)
 
 
-def _inverse(distances: Tensor) -> Tensor:
-    return distances.masked_fill(distances == 0, torch.inf).reciprocal()
+def _polar(differences: Tensor) -> tuple[Tensor, Tensor]:
+    """Lengths and directions. A difference whose square vanishes stays shorter than a unit."""
+    lengths = torch.linalg.vector_norm(differences, dim=2)
+    shortest = torch.finfo(lengths.dtype).tiny ** 0.5
+    return lengths, differences.div_(lengths.clamp_min(shortest).unsqueeze(2))

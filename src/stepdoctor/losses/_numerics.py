@@ -1,6 +1,5 @@
 """The precision, roots and reductions that the losses share."""
 
-from functools import reduce
 from typing import Literal
 
 import torch
@@ -11,7 +10,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:
     """The inputs' common dtype, and float32 at least."""
-    return reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
+    return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:

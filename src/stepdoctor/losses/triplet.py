@@ -10,7 +10,6 @@ from stepdoctor.losses._checks import check_choice, check_floating, check_tensor
 from stepdoctor.losses._distances import paired_distances
 from stepdoctor.losses._numerics import (
     Reduction,
-    reduce_losses,
     result_dtype,
     safe_sqrt,
     wide_dtype,
@@ -55,7 +54,11 @@ def batch_hard_triplet_loss(
     positive, negative = distances.unbind()
     losses = F.softplus(positive - negative) if soft else F.relu(positive - negative + margin)
     # A product, not a selection: a NaN embedding must show even in a row that is no anchor.
-    return reduce_losses(losses * anchors, reduction, anchors).to(result_dtype(embeddings))
+    weights = anchors.to(losses.dtype)
+    if reduction == "mean":
+        weights /= weights.sum().clamp_min_(1)
+    total = losses * weights if reduction == "none" else losses.dot(weights)
+    return total.to(result_dtype(embeddings))
 
 
 class BatchHardTripletLoss(nn.Module):

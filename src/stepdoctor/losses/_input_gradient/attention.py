@@ -29,7 +29,7 @@ def unfused_attention_backward(nodes: Iterable[Any]) -> Iterator[None]:
 def _plain_backward(node: Any) -> Callable[[Gradients, Gradients], Gradients]:
     # Read now: under checkpointing, a saved tensor can be read only once in a backward pass.
     mask = getattr(node, "_saved_attn_mask", getattr(node, "_saved_attn_bias", None))
-    saved = [node._saved_query, node._saved_key, node._saved_value, mask]
+    saved: list[Any] = [node._saved_query, node._saved_key, node._saved_value, mask]
     options: dict[str, Any] = {
         "is_causal": node._saved_is_causal,
         "scale": node._saved_scale,

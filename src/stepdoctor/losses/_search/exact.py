@@ -1,27 +1,30 @@
-"""Settles, on a CPU, the rows that a sweep left in doubt. Of exact ties, the first wins."""
+"""Settles, on a CPU, the rows that a quicker search left in doubt. Of ties, the first wins."""
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdoctor.losses._search.copies import first_copies
 from stepdoctor.losses._search.products import harmless_centre, rounding_rate, squared_norms
 
 _BLOCK = 2**18
+_FEW_DIFFERENCES = 2**17
 # Squared distances that agree to this fraction count as tied.
 _TIE = 1e-12
+
+Array = NDArray[Any]
 
 
 class ExactSearch:
     """A float64 product narrows the candidates; differences decide among those that remain."""
 
     def __init__(self, candidates: Tensor) -> None:
-        self._candidates = candidates
-        self._centre = harmless_centre(candidates).double()
-        self._centred = candidates.to(torch.float64, copy=True).sub_(self._centre)
-        self._norms = squared_norms(self._centred)
+        self._candidates = candidates.numpy()
         self._rate = rounding_rate(candidates.shape[1], torch.float64)
 
     def settle(
@@ -29,46 +32,74 @@ class ExactSearch:
         winners: Tensor,
         points: Tensor,
         sign: int = 1,
-        excluded: Callable[[Tensor], Tensor] | None = None,
+        excluded: Callable[[Array], Array] | None = None,
     ) -> None:
         """Replaces each -1 in `winners` with the nearest candidate, or for `sign` -1 the farthest.
 
         `excluded(rows)` marks the candidates that those rows of `points` may not choose.
         """
-        doubtful = (winners < 0).nonzero().flatten()
-        if len(doubtful):
-            for rows in doubtful.split(max(1, _BLOCK // len(self._candidates))):
-                winners[rows] = self._best(points[rows].double(), sign, excluded and excluded(rows))
+        found = winners.numpy()
+        doubtful = np.flatnonzero(found < 0)
+        step = max(1, _BLOCK // len(self._candidates))
+        for start in range(0, len(doubtful), step):
+            rows = doubtful[start : start + step]
+            block = points.numpy()[rows].astype(np.float64)
+            with np.errstate(all="ignore"):
+                found[rows] = self._best(block, sign, None if excluded is None else excluded(rows))
 
-    def _best(self, points: Tensor, sign: int, excluded: Tensor | None) -> Tensor:
-        centred = points - self._centre
+    def _best(self, points: Array, sign: int, excluded: Array | None) -> Array:
+        if len(points) * self._candidates.size <= _FEW_DIFFERENCES:
+            scores = sign * _squared_lengths(points[:, None] - self._candidates)
+            return np.asarray(
+                (scores if excluded is None else np.where(excluded, np.inf, scores)).argmin(1)
+            )
+        centre, candidates, candidate_norms = self._centred
+        centred = torch.from_numpy(points) - centre
         norms = squared_norms(centred).unsqueeze(1)
-        scores = torch.addmm(
-            self._norms + norms, centred, self._centred.T, beta=sign, alpha=-2 * sign
+        product = (candidate_norms + norms).addmm_(
+            centred, candidates.T, beta=sign, alpha=-2 * sign
         )
-        scores.nan_to_num_(0, 0, 0)  # Past 1e154 a square overflows, and any candidate will do.
+        scores = product.nan_to_num_(0, 0, 0).numpy()  # Where squares overflow, any choice will do.
         if excluded is not None:
-            scores.masked_fill_(excluded, torch.inf)
-        lowest = scores.amin(1, keepdim=True)
-        slack = self._rate * (norms + lowest.abs()).nan_to_num_(0, 0, 0)
+            np.putmask(scores, excluded, np.inf)
+        lowest = scores.min(1, keepdims=True)
+        slack = self._rate * (norms.nan_to_num_(0, 0, 0).numpy() + np.abs(lowest))
         close = scores <= lowest + slack
-        best = close.max(1).indices
-        unsure = ((close.sum(1) > 1) & (slack > _TIE * lowest.abs()).flatten()).nonzero().flatten()
-        if len(unsure):
+        best: Array = close.argmax(1)
+        rows = np.arange(len(points))
+        close[rows, best] = False
+        close[(slack <= _TIE * np.abs(lowest))[:, 0]] = False
+        if close.any():
             # Copies of the first cannot beat it, and a collapsed batch holds little else.
-            rivals = close[unsure] & (self._originals != self._originals[best[unsure], None])
-            rivals.scatter_(1, best[unsure, None], True)
-            best[unsure] = self._best_by_differences(points[unsure], rivals, sign)
+            close &= self._originals != self._originals[best, None]
+            rows = np.flatnonzero(close.any(1))
+            close[rows, best[rows]] = True
+            best[rows] = self._best_by_differences(points[rows], close[rows], sign)
         return best
 
-    def _best_by_differences(self, points: Tensor, rivals: Tensor, sign: int) -> Tensor:
-        scores = points.new_full(rivals.shape, torch.inf)
-        for pairs in rivals.nonzero().split(max(1, _BLOCK // points.shape[1])):
-            rows, columns = pairs.unbind(1)
-            squares = squared_norms(points[rows] - self._candidates[columns])
-            scores[rows, columns] = sign * squares.nan_to_num_()
-        return scores.argmin(1)
+    def _best_by_differences(self, points: Array, rivals: Array, sign: int) -> Array:
+        scores = np.full(rivals.shape, np.inf)
+        pairs = np.argwhere(rivals)
+        step = max(1, _BLOCK // points.shape[1])
+        for start in range(0, len(pairs), step):
+            rows, columns = pairs[start : start + step].T
+            differences = points[rows] - self._candidates[columns]
+            scores[rows, columns] = sign * _squared_lengths(differences)
+        return np.asarray(scores.argmin(1))
 
     @cached_property
-    def _originals(self) -> Tensor:
-        return torch.from_numpy(first_copies(self._candidates.numpy()))
+    def _centred(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A centre, the candidates around it, and their squared norms."""
+        candidates = torch.from_numpy(self._candidates.astype(np.float64))
+        centre = harmless_centre(candidates)
+        return centre, candidates.sub_(centre), squared_norms(candidates)
+
+    @cached_property
+    def _originals(self) -> Array:
+        return first_copies(self._candidates)
+
+
+def _squared_lengths(differences: Array) -> Array:
+    """Capped, so that an overflow still beats a candidate that is ruled out."""
+    squares = np.einsum("...i,...i->...", differences, differences)
+    return np.asarray(np.minimum(squares, np.finfo(np.float64).max))

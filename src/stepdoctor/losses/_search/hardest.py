@@ -7,7 +7,7 @@ from stepdoctor.losses._numerics import result_dtype
 from stepdoctor.losses._search.exact import ExactSearch
 from stepdoctor.losses._search.products import finite_copy, float32_products_are_full
 from stepdoctor.losses._search.shortlist import best_of_shortlist
-from stepdoctor.losses._search.small_batch import MOST_ROWS, hardest_in_small_batch
+from stepdoctor.losses._search.small_batch import MOST_PAIRS, hardest_in_small_batch
 from stepdoctor.losses._search.sweep import EXCLUDED, Sweep, sweep_for_winners
 from stepdoctor.losses._tracers import opaque
 
@@ -21,16 +21,16 @@ def hardest_pairs(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     points = points.detach().to(result_dtype(points))
     if not points.is_cpu:
         return _by_shortlist(points, labels)
-    if 0 < len(points) <= MOST_ROWS:
+    if 0 < len(points) ** 2 <= MOST_PAIRS:
         exact_products = points if float32_products_are_full() else points.double()
         pairs, anchors = hardest_in_small_batch(exact_products, labels)
     else:
         pairs, anchors = _by_sweep(points, labels)
     if (pairs.numpy() < 0).any():
-        points = finite_copy(points)
+        points, ids = finite_copy(points), labels.numpy()
         exact = ExactSearch(points)
-        exact.settle(pairs[0], points, -1, lambda rows: labels[rows, None] != labels)
-        exact.settle(pairs[1], points, 1, lambda rows: labels[rows, None] == labels)
+        exact.settle(pairs[0], points, -1, lambda rows: ids[rows, None] != ids)
+        exact.settle(pairs[1], points, 1, lambda rows: ids[rows, None] == ids)
     return pairs, anchors
 
 

@@ -7,13 +7,10 @@ from stepdoctor.losses._numerics import result_dtype
 from stepdoctor.losses._search.exact import ExactSearch
 from stepdoctor.losses._search.products import finite_copy
 from stepdoctor.losses._search.shortlist import best_of_shortlist
+from stepdoctor.losses._search.small_batch import MOST_PAIRS, nearest_in_small_clouds
 from stepdoctor.losses._search.sweep import Sweep, sweep_for_winners
 from stepdoctor.losses._search.tree import nearest_by_tree
 from stepdoctor.losses._tracers import opaque
-
-# Up to this many differences a pair of clouds, taking them all beats setting up a search.
-_FEW_DIFFERENCES = 2**16
-_BLOCK = 2**18
 
 
 @opaque
@@ -27,14 +24,24 @@ def nearest_partners(
     dtype = result_dtype(a, b)
     a, b = finite_copy(a.to(dtype)), finite_copy(b.to(dtype))
     directions = [(a, b, b_lengths), (b, a, a_lengths)][: 1 + mutual]
-    if not a.is_cpu or a.shape[1] * b.shape[1] * a.shape[2] <= _FEW_DIFFERENCES:
-        return tuple(_search_batch(*direction) for direction in directions)
     partners = [points.new_zeros(points.shape[:2], dtype=torch.long) for points, _, _ in directions]
-    for cloud, (a_length, b_length) in enumerate(zip(a_lengths, b_lengths, strict=True)):
-        if a_length:
-            found = _search_pair(a[cloud, :a_length], b[cloud, :b_length], mutual)
-            for batch, winners in zip(partners, found, strict=True):
-                batch[cloud, : len(winners)] = winners
+    if not a.numel():
+        return tuple(partners)
+    if not a.is_cpu:
+        return tuple(_by_shortlist(*direction) for direction in directions)
+    if a.shape[1] * b.shape[1] <= MOST_PAIRS:
+        partners = [
+            nearest_in_small_clouds(x, y, padding_mask(y, ends)) for x, y, ends in directions
+        ]
+    else:
+        for cloud, (a_length, b_length) in enumerate(zip(a_lengths, b_lengths, strict=True)):
+            if a_length:
+                found = _search_pair(a[cloud, :a_length], b[cloud, :b_length], mutual)
+                for batch, winners in zip(partners, found, strict=True):
+                    batch[cloud, : len(winners)] = winners
+    for batch, (points, candidates, lengths) in zip(partners, directions, strict=True):
+        for cloud in (batch.amin(1) < 0).nonzero().flatten().tolist():
+            ExactSearch(candidates[cloud, : lengths[cloud]]).settle(batch[cloud], points[cloud])
     return tuple(partners)
 
 
@@ -44,18 +51,9 @@ def padding_mask(clouds: Tensor, lengths: list[int]) -> Tensor:
     return torch.arange(clouds.shape[1], device=clouds.device) >= ends.unsqueeze(1)
 
 
-def _search_batch(points: Tensor, candidates: Tensor, lengths: list[int]) -> Tensor:
-    if not points.numel():
-        return points.new_zeros(points.shape[:2], dtype=torch.long)
+def _by_shortlist(points: Tensor, candidates: Tensor, lengths: list[int]) -> Tensor:
     padding = padding_mask(candidates, lengths).unsqueeze(1)
-    if not points.is_cpu:
-        return best_of_shortlist(points, candidates, lambda rows: padding)
-    step = _BLOCK // (points.shape[1] * candidates.shape[1])
-    found = []
-    for x, y, skip in zip(*(t.split(step) for t in (points, candidates, padding)), strict=True):
-        distances = torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
-        found.append(distances.masked_fill_(skip, torch.inf).argmin(2))
-    return torch.cat(found)
+    return best_of_shortlist(points, candidates, lambda rows: padding)
 
 
 def _search_pair(a: Tensor, b: Tensor, mutual: bool) -> list[Tensor]:
@@ -75,8 +73,4 @@ def _sweep_pair(a: Tensor, b: Tensor, mutual: bool) -> list[Tensor]:
         return torch.cat([tally.winners() for tally in tallies])
 
     sizes = [len(a), len(b)][: 1 + mutual]
-    found = list(sweep_for_winners(a, b, search, sum(sizes)).split(sizes))
-    for winners, points, candidates in zip(found, (a, b), (b, a), strict=False):
-        if winners.min() < 0:
-            ExactSearch(candidates).settle(winners, points)
-    return found
+    return list(sweep_for_winners(a, b, search, sum(sizes)).split(sizes))

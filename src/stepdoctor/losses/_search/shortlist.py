@@ -39,8 +39,10 @@ def best_of_shortlist(
         # A point's own norm is the same for all of its candidates, and is left out.
         scores = torch.baddbmm(norms, block - centre, centred.mT, beta=sign, alpha=-2 * sign)
         scores.masked_fill_(excluded(rows), torch.inf)
-        rough, chosen = scores.topk(length, largest=False, sorted=False)
+        # Among many ties `topk` takes any, and `argmin` the first, as a CPU does.
+        shortlist = scores.topk(length, largest=False, sorted=False).indices
+        chosen = torch.cat([scores.argmin(2, keepdim=True), shortlist], 2)
         exact = sign * squared_norms(candidates[cloud, chosen].sub_(block.unsqueeze(2)))
-        exact.nan_to_num_().masked_fill_(rough == torch.inf, torch.inf)
+        exact.nan_to_num_().masked_fill_(scores.gather(2, chosen) == torch.inf, torch.inf)
         best.append(chosen.masked_fill_(exact > exact.amin(2, keepdim=True), count).amin(2))
     return torch.cat(best, 1)

@@ -1,44 +1,69 @@
-"""The hardest pairs of a batch whose distances fit in a CPU's cache.
+"""Searches whose distances fit in a CPU's cache. A partner left in doubt by rounding is -1.
 
 At this size the time goes into starting operations, which NumPy does several times faster.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stepdoctor.losses._search.products import rounding_rate
+from stepdoctor.losses._search.products import harmless_centre, rounding_rate, squared_norms
 
-MOST_ROWS = 384
+MOST_PAIRS = 384**2
 
 
 def hardest_in_small_batch(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """As `hardest_pairs`, but with -1 for an anchor's partner that rounding leaves in doubt."""
+    """As `hardest_pairs`."""
     count, dimensions = points.shape
-    ids, rows = labels.numpy(), np.arange(count)
+    ids = labels.numpy()
     same = np.flatnonzero(ids[:, None] == ids)
     sizes = np.bincount(same // count)
     anchors = (sizes > 1) & (sizes < count)
 
-    # Half of each squared distance, less the row's own norm: negated for positives, then as it is.
+    # Half of each squared distance, less the row's own half: negated for positives, then as it is.
     scores = points.new_empty(2, count, count)
     centred = points - points.mean(0)
     torch.mm(centred, centred.T, out=scores[1])
     both = scores.numpy()
     positives, negatives = both.reshape(2, -1)
-    # An overflow or a NaN fails the last comparison, and so is left in doubt.
     with np.errstate(all="ignore"):
         halves = both[1].diagonal() / 2
         np.subtract(halves, both[1], out=both[1])
         positives.fill(np.inf)
         positives[same] = -negatives[same]
         negatives[same] = np.inf
-
-        pairs = both.argmin(2)
-        winners = (((0,), (1,)), rows, pairs)
-        lowest = both[winners]
-        both[winners] = np.inf
-        slack = rounding_rate(dimensions, points.dtype) * (2 * halves + np.abs(lowest))
-        sure = scores.amin(2).numpy() > lowest + slack + dimensions * np.finfo(both.dtype).tiny
-    pairs[anchors & ~sure] = -1
+        pairs = _clear_winners(scores, halves, dimensions)
+    pairs *= anchors  # The other rows' partners do not matter, and need no settling.
     return torch.from_numpy(pairs), torch.from_numpy(anchors)
+
+
+def nearest_in_small_clouds(points: Tensor, candidates: Tensor, padding: Tensor) -> Tensor:
+    """Each point's nearest candidate in its own cloud, several clouds at a time."""
+    step = MOST_PAIRS // (points.shape[1] * candidates.shape[1])
+    centre = harmless_centre(candidates).double()
+    points, candidates = points - centre, candidates - centre
+    halves = squared_norms(points).div_(2).numpy()
+    offsets = squared_norms(candidates).div_(2).masked_fill_(padding, torch.inf).unsqueeze(1)
+    found = []
+    for start in range(0, len(points), step):
+        part = slice(start, start + step)
+        scores = torch.baddbmm(offsets[part], points[part], candidates[part].mT, alpha=-1)
+        with np.errstate(all="ignore"):
+            found.append(_clear_winners(scores, halves[part], points.shape[2]))
+    return torch.from_numpy(np.concatenate(found))
+
+
+def _clear_winners(scores: Tensor, halves: NDArray[Any], dimensions: int) -> NDArray[np.intp]:
+    """The lowest of each row, if the runner-up is beyond rounding. Overwrites `scores`."""
+    array = scores.numpy()
+    winners = array.argmin(2)
+    starts = np.arange(0, array.size, array.shape[2]).reshape(winners.shape)
+    lowest = array.take(starts + winners)
+    array.put(starts + winners, np.inf)
+    slack = rounding_rate(dimensions, scores.dtype) * (2 * halves + np.abs(lowest))
+    slack += dimensions * np.finfo(array.dtype).tiny
+    # An overflow or a NaN fails this comparison, and so is left in doubt.
+    return np.where(array.take(starts + array.argmin(2)) > lowest + slack, winners, -1)
