@@ -258,6 +258,14 @@ def test_count_mends_what_the_graph_does_not_show():
     assert_exact(model, weights_inside, (x, y), 5, count=lambda x, y: (y >= 0).sum())
 
 
+def test_the_check_sees_both_ends_of_a_sorted_batch():
+    model, (x, y) = mlp(), ragged(16)
+    y = y.clamp(min=0)
+    y[8:, 2:] = -100
+    with pytest.raises(ValueError, match="count="):
+        SplitBackward(model, 8)(partial(weights_inside, model), x, y)
+
+
 def test_equal_losses_do_not_hide_a_wrong_gradient():
     model = mlp()
     nn.init.zeros_(model[-1].weight), nn.init.zeros_(model[-1].bias)

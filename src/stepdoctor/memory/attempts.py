@@ -1,6 +1,5 @@
 """Tries a batch in ever smaller pieces, undoing each attempt that runs out of memory."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from stepdoctor.memory.batches import Batch, even_spans
 from stepdoctor.memory.calm import batch_norms, eagerly
-from stepdoctor.memory.check import Check, weightings
-from stepdoctor.memory.devices import is_out_of_memory, release
+from stepdoctor.memory.check import Check
+from stepdoctor.memory.devices import is_out_of_memory, reclaim, release
 from stepdoctor.memory.encoded import backward_through_encoder
 from stepdoctor.memory.extras import Joiner, detach_all
 from stepdoctor.memory.pieces import Pass, UnknownTerm, backward_in_pieces, whole_loss
@@ -27,7 +26,7 @@ logger = logging.getLogger("stepdoctor")
 Result = tuple[Tensor, tuple[Any, ...] | None]
 
 _SURVEY_EVERY = 256
-_CHECK_EVERY = 256
+_SECOND_CHECK, _CHECK_EVERY = 16, 256
 
 
 @dataclass
@@ -38,6 +37,7 @@ class Habits:
     has_other_leaves: bool = False
     """It trains tensors outside the model, which only a walk of its graph can find."""
     draws_beyond_torch: bool = False
+    was_checked: bool = False
     splits_until_check: int = 0
     plan: Plan = field(default_factory=Plan)
     joiner: Joiner = field(default_factory=Joiner)
@@ -142,10 +142,7 @@ class Call:
         self._step.gradients.discard()
         if last_resort:
             self._step.gradients.move_to_host()
-            gc.collect()
-        if any(device.type == "cuda" for device in self._step.devices):
-            # cuBLAS and cuDNN allocate beside torch's cache.
-            torch.cuda.empty_cache()
+        reclaim(self._step.devices, thoroughly=last_resort)
 
     def _giving_up(self, error: RuntimeError, tried: list[int]) -> torch.OutOfMemoryError:
         sizes = ", ".join(map(str, dict.fromkeys(tried)))
@@ -224,7 +221,8 @@ class Call:
         # On a copy, so that a refused loss is refused again.
         plan = replace(habits.plan, laws=dict(habits.plan.laws), guessed=set(habits.plan.guessed))
         Check(self._step, batch, plan, habits.joiner, self._history.warn_once).run(spans)
-        habits.plan, habits.splits_until_check = plan, _CHECK_EVERY
+        habits.splits_until_check = _CHECK_EVERY if habits.was_checked else _SECOND_CHECK
+        habits.plan, habits.was_checked = plan, True
         self._rewind()
 
     def _backward_in_pieces(self, batch: Batch, spans: Sequence[range]) -> list[Pass]:
@@ -248,7 +246,7 @@ class Call:
     def _joined(self, passes: Sequence[Pass]) -> Any:
         if passes[0].extras is None:
             return None
-        rules = weightings(self._habits.plan, [done.reading for done in passes])
+        rules = self._habits.plan.weightings([done.reading for done in passes])
         return self._habits.joiner.join([done.extras for done in passes], rules)
 
 

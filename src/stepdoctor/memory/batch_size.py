@@ -1,6 +1,5 @@
 """Finds the largest batch that fits, from tiny probes and a trial."""
 
-import gc
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 
 from stepdoctor.memory.batches import Batch
 from stepdoctor.memory.calm import eagerly
-from stepdoctor.memory.devices import accelerators, free_bytes, is_out_of_memory, release
+from stepdoctor.memory.devices import accelerators, free_bytes, is_out_of_memory, reclaim, release
 from stepdoctor.memory.forecast import MOST_ROWS, Forecast
 from stepdoctor.memory.meter import Meter, Trace, storages
 from stepdoctor.memory.rehearsal import optimized, optimizer_state, rehearsal
@@ -101,7 +100,7 @@ class _Search:
     ) -> None:
         self._step, self._batch, self._optimizer = step, batch.detached()[0], optimizer
         self._devices = step.devices or [torch.device("cpu")]
-        gc.collect()
+        reclaim(self._devices, thoroughly=True)
         self._limits = [
             sys.maxsize if budget is None else int(budget) - self._resident(device)
             for device in self._devices
@@ -109,7 +108,7 @@ class _Search:
         self._meter = Meter(self._devices, self._limits)
         self._traces: list[Trace] = []
         self._fits, self._fails = 0, MOST_ROWS + 1
-        self._error: RuntimeError | None = None
+        self._error = ""
 
     def _resident(self, device: torch.device) -> int:
         if device.type == "cuda":
@@ -141,13 +140,14 @@ class _Search:
         if self._fits == 0:
             raise torch.OutOfMemoryError(
                 f"{self._error}\nfind_batch_size: even 1 row does not fit."
-            ) from self._error
+            )
 
     def _confirm(self) -> None:
         rows = self._predict()
-        if not Forecast(self._traces[:-1]).matches(self._traces[-1]) and rows // 8 > self._fits:
+        nearer = max(rows // 4, 3 * self._fits)
+        if not Forecast(self._traces).is_exact and 2 * nearer <= rows:
             # Memory is not a polynomial in the rows, so the forecast needs a point nearer.
-            self._try(rows // 8)
+            self._try(nearer)
             rows = self._predict()
         trials = failures = 0
         has_fitted = False
@@ -188,11 +188,12 @@ class _Search:
             if not is_out_of_memory(error):
                 raise
             release(error)
-            self._error, self._fails = error, min(self._fails, rows)
+            self._error, self._fails = str(error), min(self._fails, rows)
             return False
         finally:
             self._step.gradients.discard()
             torch.clear_autocast_cache()
+            reclaim(self._devices)
         self._traces.append(Trace(rows, self._meter.levels))
         self._fits = max(self._fits, rows)
         return True

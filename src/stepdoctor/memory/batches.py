@@ -13,12 +13,12 @@ Path = tuple[Any, ...]
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, _PLAIN) or (type(value) in (list, tuple) and _holds_plain(value))
-
-
 def _holds_plain(values: Sequence[Any]) -> bool:
-    return all(map(_is_plain, values))
+    nested = (list, tuple) if isinstance(values, list) else ()
+    return all(
+        isinstance(value, _PLAIN) or (type(value) in nested and _holds_plain(value))
+        for value in values
+    )
 
 
 def map_leaves(change: Callable[[Any, Path], Any], tree: Any, path: Path = ()) -> Any:
@@ -156,10 +156,9 @@ class Batch:
 
 def _copy_rows(tensor: torch.Tensor, rows: range) -> torch.Tensor:
     # Always by `cat`, so that probes of every size run the same operations.
-    if rows.stop <= len(tensor):
-        return torch.cat([tensor[rows.start : rows.stop]])
-    repeats, left = divmod(rows.stop, len(tensor))
-    return torch.cat([tensor] * repeats + [tensor[:left]])
+    first = tensor[rows.start % len(tensor) :][: len(rows)]
+    repeats, left = divmod(len(rows) - len(first), len(tensor))
+    return torch.cat([first, *[tensor] * repeats, *([tensor[:left]] if left else [])])
 
 
 def even_spans(rows: int, most: int) -> list[range]:

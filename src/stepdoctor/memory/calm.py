@@ -57,22 +57,33 @@ class Calm(TorchDispatchMode):
     """Turns dropout off and gives every row the same noise, with the model still in train mode."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.still_random = False
         """A draw had no constant to stand in for it."""
-        self.rounding = torch.finfo(torch.float64).eps
-        """The coarsest precision that a matrix product has had."""
-        self.jitter = False
+        self.product_rounding = self.scalar_rounding = torch.finfo(torch.float64).eps
+        """The coarsest precision that a matrix product has had, and that a scalar has."""
+        self._jitter = False
+
+    @contextmanager
+    def jittering(self) -> Iterator[None]:
         """Disturb products as another kernel's rounding might, to show how far that carries."""
+        self._jitter = True
+        try:
+            yield
+        finally:
+            self._jitter = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._run(func, args, dict(kwargs or {}))
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         names = [argument.name for argument in func._schema.arguments]
-        kwargs = dict(kwargs or {})
         if dropout := next((found for found in _DROPOUT_ARGUMENTS if found in names), None):
             index = names.index(dropout)
             if index < len(args):
@@ -85,8 +96,12 @@ class Calm(TorchDispatchMode):
             given = {**dict(zip(names, args, strict=False)), **kwargs}
             return self._steady(name.rstrip("_"), given, func(*args, **kwargs))
         result = func(*args, **kwargs)
-        if name in _PRODUCTS:
-            self._round(name, result if isinstance(result, Tensor) else result[0])
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and first.is_floating_point():
+            if name in _PRODUCTS:
+                self._round(name, first)
+            if first.ndim == 0:
+                self.scalar_rounding = max(self.scalar_rounding, torch.finfo(first.dtype).eps)
         return result
 
     def _steady(self, name: str, given: dict[str, Any], result: Any) -> Any:
@@ -107,14 +122,12 @@ class Calm(TorchDispatchMode):
         return result
 
     def _round(self, name: str, product: Tensor) -> None:
-        if not product.is_floating_point():
-            return
-        rounding = torch.finfo(product.dtype).eps
+        rounding = torch.finfo(product.dtype).eps / 2
         if product.dtype == torch.float32:
             # Long float32 sums lose several bits, and cards may multiply in TF32.
-            rounding = _TF32_ROUNDING if _may_use_tf32(name, product) else 8 * rounding
-        self.rounding = max(self.rounding, rounding)
-        if self.jitter:
+            rounding = _TF32_ROUNDING if _may_use_tf32(name, product) else 16 * rounding
+        self.product_rounding = max(self.product_rounding, rounding)
+        if self._jitter:
             product.addcmul_(product, torch.randn_like(product), value=rounding)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
+from stepdoctor.patching.frames import unwatched
+
 # Allocations outside torch's CUDA allocator fail with a plain RuntimeError.
 _OTHER_WORDINGS = (
     "CUDA out of memory",
@@ -25,15 +27,21 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release(error: BaseException) -> None:
-    """Free the tensors that a failed attempt's frames hold, and keep the traceback's text."""
-    seen = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen and is_out_of_memory(link):
-        seen.add(id(link))
-        traceback.clear_frames(link.__traceback__)
-        link = link.__context__
-    # The young generations hold a failed attempt's cycles; a full collection takes far longer.
-    gc.collect(1)
+    """Let go of a failed attempt's tensors, even if someone keeps its exception."""
+    traceback.clear_frames(error.__traceback__)
+
+
+def reclaim(devices: Iterable[torch.device], thoroughly: bool = False) -> None:
+    """Free what a failed attempt has left, once its exception is gone."""
+    # A backward pass that fails on this thread leaves its other branches in the engine's queue,
+    # with their saved tensors, until the next pass drains it.
+    with unwatched(), torch._C._DisableTorchDispatch(), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).backward()
+    # Its cycles are young, and a full collection takes far longer.
+    gc.collect(2 if thoroughly else 1)
+    if any(device.type == "cuda" for device in devices):
+        # cuBLAS and cuDNN allocate beside torch's cache.
+        torch.cuda.empty_cache()
 
 
 def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:

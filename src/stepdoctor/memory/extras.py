@@ -1,16 +1,14 @@
 """Joins what a loss function returns beside the loss."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepdoctor.memory.batches import Path, leaves, map_leaves
-
-Weightings = Mapping[Hashable, Sequence[float]]
-"""The ways to weigh the pieces, by name: "sum", "rows", and each term of the loss."""
+from stepdoctor.memory.weights import Weightings
 
 
 def detach_all(tree: Any) -> Any:
@@ -46,7 +44,7 @@ class Joiner:
         self._dimensions: dict[Path, int] = {}
         self._rules: dict[Path, list[Hashable]] = {}
 
-    def learn(self, whole: Any, pieces: Sequence[Any], weightings: Weightings) -> list[Path]:
+    def learn(self, whole: Any, pieces: Sequence[Any], weightings: Weightings) -> list[str]:
         """Narrow down each value's rule. Returns the places of values that no rule fits."""
         unfit = []
         columns = [leaves(piece) for piece in pieces]
@@ -66,7 +64,7 @@ class Joiner:
                     if rule not in weightings or _matches(_weigh(parts, weightings[rule]), value)
                 ]
                 if not self._rules[path]:
-                    unfit.append(path)
+                    unfit.append("result" + "".join(f"[{k!r}]" for k in (path[0] + 1, *path[1:])))
         return unfit
 
     def join(self, pieces: Sequence[Any], weightings: Weightings) -> Any:

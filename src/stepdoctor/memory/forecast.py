@@ -6,48 +6,64 @@ far off. Each operation's own level is a polynomial in the rows, and the peak is
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepdoctor.memory.meter import Trace
 
 MOST_ROWS = 2**31
 
 
+class _Curve(NamedTuple):
+    """A quadratic in Newton's form, through the levels at `last` and `middle` rows."""
+
+    middle: int
+    last: int
+    level: int
+    slope: float
+    bend: float
+
+    def at(self, rows: int) -> float:
+        return self.level + (rows - self.last) * (self.slope + self.bend * (rows - self.middle))
+
+
+def _fit(levels: Mapping[int, int]) -> _Curve:
+    """Through the largest size, one about half of it, and the smallest if the rest agree."""
+    first, last = min(levels), max(levels)
+    middle = max((rows for rows in levels if 2 * rows <= last), default=first)
+    if middle == last:
+        return _Curve(middle, last, levels[last], 0, 0)
+    slope = max(0, (levels[last] - levels[middle]) / (last - middle))
+    line = _Curve(middle, last, levels[last], slope, 0)
+    if first == middle:
+        return line
+    earlier_slope = (levels[middle] - levels[first]) / (middle - first)
+    bent = line._replace(bend=max(0, (slope - earlier_slope) / (last - first)))
+    # A step, as from chunking, would pass for a steep bend, but the other sizes give it away.
+    others = [rows for rows in levels if rows not in (first, middle, last)]
+    bent_miss, line_miss = (sum(abs(c.at(n) - levels[n]) for n in others) for c in (bent, line))
+    return bent if 2 * bent_miss < line_miss else line
+
+
 class Forecast:
     def __init__(self, traces: Sequence[Trace]) -> None:
-        """Fit the smallest trace and the two largest."""
-        ordered = sorted({trace.rows: trace for trace in traces}.values(), key=lambda t: t.rows)
-        chosen = [ordered[0], *ordered[-2:]]
-        tables: list[Mapping[Any, int]] = [trace.levels for trace in chosen]
-        self._aligned = all(table.keys() == tables[0].keys() for table in tables)
-        if not self._aligned:
-            tables = [trace.peaks() for trace in chosen]
-        a, self._b, self._c = (trace.rows for trace in chosen)
-        self._curves: dict[Any, tuple[int, float, float]] = {}
-        for key, last in tables[2].items():
-            first, middle = tables[0].get(key), tables[1].get(key)
-            slope = bend = 0.0
-            if middle is not None:
-                slope = max(0, (last - middle) / (self._c - self._b))
-                if first is not None and a < self._b:
-                    bend = max(0, (slope - (middle - first) / (self._b - a)) / (self._c - a))
-            self._curves[key] = (last, slope, bend)
-
-    def _level(self, key: Any, rows: int) -> float:
-        """Newton's form of the quadratic, anchored at the largest trace."""
-        level, slope, bend = self._curves[key]
-        return level + (rows - self._c) * (slope + bend * (rows - self._b))
-
-    def matches(self, trace: Trace) -> bool:
-        """Whether it foresees every level of a trace that it was not fitted to."""
-        if not self._aligned or trace.levels.keys() != self._curves.keys():
-            return False
-        return all(abs(self._level(k, trace.rows) - level) < 1 for k, level in trace.levels.items())
+        aligned = all(trace.levels.keys() == traces[0].levels.keys() for trace in traces)
+        series: dict[Any, dict[int, int]] = {}
+        for trace in traces:
+            for key, level in (trace.levels if aligned else trace.landmarks()).items():
+                series.setdefault(key, {})[trace.rows] = level
+        fits = [(key[-1], _fit(levels), levels) for key, levels in series.items()]
+        self._curves = {(device, curve) for device, curve, _ in fits}
+        self.is_exact = all(
+            abs(curve.at(rows) - level) < 1
+            for _, curve, levels in fits
+            for rows, level in levels.items()
+        )
+        """Whether every level that was seen lies on its curve."""
 
     def most_rows(self, room: Sequence[int]) -> int:
         """The most rows that stay within each device's room."""
 
         def overflows(rows: int) -> bool:
-            return any(self._level(key, rows) > room[key[-1]] for key in self._curves)
+            return any(curve.at(rows) > room[device] for device, curve in self._curves)
 
         return bisect_right(range(1, MOST_ROWS + 1), False, key=overflows)

@@ -21,13 +21,15 @@ class Trace:
     rows: int
     levels: dict[Moment, int]
 
-    def peaks(self) -> dict[Hashable, int]:
-        """The most at any call of each operator: comparable when the calls are not."""
-        peaks: dict[Hashable, int] = {}
+    def landmarks(self) -> dict[Hashable, int]:
+        """Each operator's first, last and highest level: comparable when its calls are not."""
+        found: dict[Hashable, int] = {}
         for (phase, operator, _, device), level in self.levels.items():
-            key = (phase, operator, device)
-            peaks[key] = max(peaks.get(key, 0), level)
-        return peaks
+            found.setdefault(("first", phase, operator, device), level)
+            found["last", phase, operator, device] = level
+            highest = ("highest", phase, operator, device)
+            found[highest] = max(found.get(highest, 0), level)
+        return found
 
 
 def storages(tree: Any) -> Iterator[tuple[Tensor, Any]]:
@@ -42,7 +44,7 @@ class Meter(TorchDispatchMode):
     """Counts exact bytes, since an allocator's rounding would swamp a tiny probe's."""
 
     def __init__(self, devices: Sequence[torch.device], limits: Sequence[int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(limits)
         self.phase = ""
         self.levels: dict[Moment, int] = {}
@@ -57,9 +59,9 @@ class Meter(TorchDispatchMode):
         self.levels, self._calls = {}, Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
+            result = func(*args, **(kwargs or {}))
             # `lift_fresh` announces a tensor that `torch.tensor` has just filled.
             given = () if name == "lift_fresh" else storages((args, kwargs))
             old = {storage._cdata for _, storage in given}

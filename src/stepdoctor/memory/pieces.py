@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,10 +36,14 @@ class Pass:
     extras: tuple[Any, ...] | None
 
 
-def forward(
-    step: Step, batch: Batch, span: range, plan: Plan
-) -> tuple[Pass, dict[Hashable, tuple[Tensor, float]]]:
-    """Run the loss function on a piece. The second result holds the graph."""
+class Live(NamedTuple):
+    """What holds a piece's graph: the loss, and each term with its factor in the loss."""
+
+    loss: Tensor
+    terms: dict[Hashable, tuple[Tensor, float]]
+
+
+def forward(step: Step, batch: Batch, span: range, plan: Plan) -> tuple[Pass, Live]:
     if step.count is None:
         reader = LossReader()
         loss, extras = loss_and_extras(reader.run(step.loss_fn, batch.take(span)))
@@ -50,7 +54,7 @@ def forward(
         terms: dict[Hashable, Term] = {COUNTED: Term(loss.item(), (count,), looks_summed=False)}
         reading = Reading(len(span), loss.item(), terms, compiled=False)
         live = {COUNTED: (loss, 1.0)} if loss.requires_grad else {}
-    return Pass(reading, loss.detach(), loss.requires_grad, detach_all(extras)), live
+    return Pass(reading, loss.detach(), loss.requires_grad, detach_all(extras)), Live(loss, live)
 
 
 def _checked_count(count: Any) -> float:
@@ -116,7 +120,7 @@ def _accumulate(
         weights = plan.weights(done.reading, rows, totals)
         parts = [
             scalar.reshape(()) * (factor * weights[key])
-            for key, (scalar, factor) in live.items()
+            for key, (scalar, factor) in live.terms.items()
             if weights[key]
         ]
         if parts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -34,11 +35,12 @@ def rehearsal(step: Step, optimizer: Optimizer | None) -> Iterator[None]:
         if optimizer is not None:
             # New containers around the same tensors, whose values are restored above.
             state = {p: tree_map(lambda leaf: leaf, kept) for p, kept in optimizer.state.items()}
-            for table, before in (
-                (vars(optimizer), dict(vars(optimizer))),
-                *((group, dict(group)) for group in optimizer.param_groups),
-                (optimizer.state, state),
-            ):
-                undo.callback(table.update, before)
-                undo.callback(table.clear)
+            undo.callback(_refill, optimizer.state, state)
+            for table in (vars(optimizer), *optimizer.param_groups):
+                undo.callback(_refill, table, dict(table))
         yield
+
+
+def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(contents)

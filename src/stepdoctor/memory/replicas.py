@@ -66,7 +66,8 @@ class Replicas:
             if wrapper.find_unused_parameters:
                 trained = [p for p in trained if p.grad is not None]
             # With nothing to average, one gradient of zeros still has to start the reducer.
-            anchor = _AddNothing.apply(*trained or wrapper._module_parameters)
+            trained = trained or wrapper._module_parameters
+            anchor = _AddNothing.apply(*trained)  # type: ignore[no-untyped-call]
             wrapper.reducer.prepare_for_forward()
             wrapper.reducer.prepare_for_backward([anchor] if wrapper.find_unused_parameters else [])
             with unwatched():

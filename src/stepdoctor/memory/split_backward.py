@@ -99,7 +99,8 @@ def _require_functions(loss_fn: Any, count: Any, encode: Any) -> None:
 def _code(function: Any) -> Hashable:
     """The same for each of the lambdas that one line makes, step after step."""
     function = function.func if isinstance(function, partial) else function
-    return getattr(function, "__code__", type(function))
+    code: Hashable = getattr(function, "__code__", None) or type(function).__qualname__
+    return code
 
 
 def _in_step_with(replicas: Replicas, call: Call, arguments: tuple[Any, ...]) -> Result:

@@ -95,7 +95,7 @@ def _scalar_nodes(node: Any, past_forks: bool) -> Iterator[Any]:
         if hasattr(node, "_saved_reduction") or _kind(node) in ("Sum", "Mean", "Nansum"):
             continue
         below = [edge[0] for edge in _inputs(node) if _size(edge) == 1 and edge[0] not in seen]
-        if past_forks or len(below) == 1:
+        if past_forks or (len(below) == 1 and _kind(node) != "Add"):
             seen.update(below)
             pending += below
 

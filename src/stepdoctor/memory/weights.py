@@ -12,6 +12,9 @@ Law = Literal["sum", "rows"] | int
 
 Totals = Mapping[Hashable, float]
 
+Weightings = Mapping[Hashable, Sequence[float]]
+"""The ways to weigh the pieces, by name: "sum", "rows", and each term that has a count."""
+
 # Counts come in the loss's dtype. The rival readings are apart by a factor of two.
 _COUNT_ROUNDING = 0.02
 
@@ -80,6 +83,15 @@ class Plan:
             if totals.get(key) != 0:
                 weights[key] = count / totals[key] if count else 0.0
         return weights
+
+    def weightings(self, readings: Sequence[Reading]) -> Weightings:
+        rows, totals = sum(reading.rows for reading in readings), self.totals(readings)
+        weights = [self.weights(reading, rows, totals) for reading in readings]
+        return {
+            "sum": [1.0] * len(readings),
+            "rows": [reading.rows / rows for reading in readings],
+            **{key: [piece.get(key, 0.0) for piece in weights] for key in totals},
+        }
 
     def term_values(self, readings: Sequence[Reading]) -> dict[Hashable, float]:
         rows, totals = sum(reading.rows for reading in readings), self.totals(readings)

@@ -1,0 +1,291 @@
+"""Measures SplitBackward and find_batch_size beside their peers.
+
+python benchmarks/memory.py [cost] [gradient] [check] [search]
+"""
+
+import contextlib
+import itertools
+import logging
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepdoctor
+
+
+def mlp(rows=64):
+    model = nn.Sequential(
+        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    )
+    return model, torch.randn(rows, 64), torch.randint(10, (rows,))
+
+
+def cnn(rows=32):
+    layers = []
+    for before, after in itertools.pairwise((3, 16, 32)):
+        layers += [nn.Conv2d(before, after, 3), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
+    return model, torch.randn(rows, 3, 24, 24), torch.randint(10, (rows,))
+
+
+def transformer(rows=16):
+    layers = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(100, 64), *layers, nn.Flatten(), nn.Linear(32 * 64, 10))
+    return model, torch.randint(100, (rows, 32)), torch.randint(10, (rows,))
+
+
+MODELS = {"MLP": mlp, "CNN": cnn, "transformer": transformer}
+
+
+def classify(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def plain_backward(loss_fn, *batch):
+    loss_fn(*batch).backward()
+
+
+def cost():
+    """CPU time of a whole step with Adam: the median ratio over rounds that take each in turn."""
+    print(f"{'cost':14}{'plain step':>12}{'fits':>8}{'4 pieces':>10}{'encode=':>9}")
+    for name, build in MODELS.items():
+        model, x, y = build()
+        optimizer, loss_fn = torch.optim.Adam(model.parameters(), 1e-6), partial(classify, model)
+        split, encoded = (stepdoctor.SplitBackward(model, len(x) // 4) for _ in range(2))
+
+        def seconds(backward, optimizer=optimizer, loss_fn=loss_fn, x=x, y=y):
+            start = time.process_time()
+            optimizer.zero_grad()
+            backward(loss_fn, x, y)
+            optimizer.step()
+            return time.process_time() - start
+
+        def ratio(backward, duration):
+            pairs, deadline = [], time.process_time() + duration
+            while time.process_time() < deadline:
+                order = (plain_backward, backward, backward, plain_backward)
+                a, b, c, d = map(seconds, order)
+                pairs.append(((b + c) / (a + d), (a + d) / 2))
+            return [statistics.median(column) for column in zip(*pairs, strict=True)]
+
+        fits, plain = ratio(stepdoctor.SplitBackward(model), 6)
+        pieces = ratio(split, 2)[0]
+        twice = ratio(lambda _, *b, e=encoded, m=model: e(F.cross_entropy, *b, encode=m), 2)[0]
+        print(f"{name:14}{1e3 * plain:9.2f} ms{fits:8.3f}{pieces:10.2f}{twice:9.2f}")
+
+
+def flat_gradient(model):
+    gradient = torch.cat([p.grad.flatten().cpu() for p in model.parameters()])
+    model.zero_grad()
+    return gradient
+
+
+def gradient():
+    """A Llama's ragged batch that does not fit: how far each remedy is from its gradient."""
+    from accelerate.utils import find_executable_batch_size
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=500, num_hidden_layers=2, **sizes))
+    ids = torch.randint(500, (32, 64))
+    labels = ids.masked_fill(torch.arange(64) >= torch.randint(2, 65, (32, 1)), -100)
+
+    def loss_fn(ids, labels):
+        return model(ids.to(model.device), labels=labels.to(model.device)).loss
+
+    def smaller_batch(rows):
+        model.zero_grad()
+        loss_fn(ids[:rows], labels[:rows]).backward()
+
+    def weighted_by_rows():
+        for piece in zip(ids.split(4), labels.split(4), strict=True):
+            (loss_fn(*piece) / 8).backward()
+
+    loss_fn(ids, labels).backward()
+    expected = flat_gradient(model)
+    print("gradient                      relative error")
+    with stepdoctor.virtual_gpu("10MiB"):
+        remedies = {
+            "SplitBackward": partial(stepdoctor.SplitBackward(model.cuda()), loss_fn, ids, labels),
+            "pieces weighted by rows": weighted_by_rows,
+            "accelerate's smaller batch": find_executable_batch_size(smaller_batch, 32),
+        }
+        for name, remedy in remedies.items():
+            remedy()
+            print(f"{name:30}{(flat_gradient(model) - expected).norm() / expected.norm():14.1e}")
+
+
+def per_row(z, y):
+    return F.cross_entropy(z, y, reduction="none")
+
+
+def hardest_triplets(z, y):
+    distances, same = torch.cdist(z, z), y[:, None] == y
+    return F.relu((distances * same).amax(1) - (distances + 99 * same).amin(1) + 0.2).mean()
+
+
+SPLITTING = {
+    "mean": F.cross_entropy,
+    "sum": partial(F.cross_entropy, reduction="sum"),
+    "ignore_index": partial(F.cross_entropy, ignore_index=0),
+    "class weights": lambda z, y: F.cross_entropy(z, y, torch.arange(1.0, 11), label_smoothing=0.1),
+    "masked mean": lambda z, y: (per_row(z, y) * (y > 4)).sum() / (y > 4).sum().clamp(min=1),
+    "two terms": lambda z, y: F.cross_entropy(z, y, ignore_index=0) + z.square().mean(),
+}
+COUPLED = {
+    "InfoNCE": lambda z, y: F.cross_entropy(z[:, :5] @ z[:, 5:].T, torch.arange(len(z))),
+    "triplet": hardest_triplets,
+    "RMSE": lambda z, y: F.mse_loss(z[:, 0].float(), y.float()).sqrt(),
+    "Dice": lambda z, y: -((z.softmax(1) * F.one_hot(y, 10)).sum(0) / z.softmax(1).sum(0)).mean(),
+    "hardest quarter": lambda z, y: per_row(z, y).topk(len(z) // 4 or 1).values.mean(),
+    "hidden count": lambda z, y: (per_row(z, y) * (y + 1) / (y + 1).sum()).sum(),
+    "rare hidden count": lambda z, y: (per_row(z, y) * (y > 0) / (y > 0).sum().clamp(min=1)).sum(),
+    "slight variance": lambda z, y: F.cross_entropy(z, y) - 0.01 * z.var(0, correction=0).mean(),
+}
+
+
+def verdict(loss, max_rows, dtype, seed):
+    """Whether a loss was refused, and if not, how far its split gradient is off."""
+    torch.manual_seed(seed)
+    model, x, y = mlp()
+
+    def loss_fn(x, y):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            return loss(model(x).float(), y)
+
+    loss_fn(x, y).backward()
+    expected = flat_gradient(model)
+    try:
+        stepdoctor.SplitBackward(model, max_rows)(loss_fn, x, y)
+    except ValueError:
+        return None
+    return float((flat_gradient(model) - expected).norm() / expected.norm())
+
+
+def check(seeds=5):
+    """How often the check lets a loss through that does not split, or refuses one that does."""
+    print("check       false refusals  worst error      misses")
+    for dtype in (torch.float32, torch.bfloat16):
+        runs = list(itertools.product((1, 2, 4, 8, 32), [dtype], range(seeds)))
+        good = [verdict(loss, *run) for loss in SPLITTING.values() for run in runs]
+        bad = {name: [verdict(loss, *run) for run in runs] for name, loss in COUPLED.items()}
+        missed = {name: [e for e in errors if e is not None] for name, errors in bad.items()}
+        print(
+            f"{str(dtype)[6:]:12}{good.count(None):7} of {len(good)}{max(filter(None, good)):13.1e}"
+            f"{sum(map(len, missed.values())):5} of {len(bad) * len(runs)}"
+        )
+        for name, errors in missed.items():
+            if errors:
+                print(f"  missed {name} {len(errors)} times, at most {max(errors):.1e} off")
+
+
+def with_stepdoctor(model, loss_fn, data):
+    optimizer = torch.optim.Adam(model.parameters())
+    return stepdoctor.find_batch_size(model, loss_fn, *data(2), optimizer=optimizer)
+
+
+def train(model, loss_fn, data, rows):
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss_fn(*data(rows)).backward()
+        optimizer.step()
+    return rows
+
+
+def with_accelerate(model, loss_fn, data):
+    from accelerate.utils import find_executable_batch_size
+
+    return find_executable_batch_size(lambda rows: train(model, loss_fn, data, rows), 8192)()
+
+
+def with_lightning(model, loss_fn, data):
+    import lightning
+    from lightning.pytorch.tuner import Tuner
+
+    class Task(lightning.LightningModule):
+        batch_size = 2
+
+        def training_step(self, batch, _):
+            return loss_fn(*batch)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(10**6), self.batch_size, collate_fn=collate)
+
+    def collate(indices):
+        return data(len(indices), "cpu")
+
+    task = Task()
+    task.model = model
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = lightning.Trainer(accelerator="gpu", default_root_dir=folder, barebones=True)
+        return Tuner(trainer).scale_batch_size(task, mode="binsearch")
+
+
+def by_bisection(model, loss_fn, data):
+    fits, fails = 0, 8192
+    while fails - fits > 1:
+        rows = (fits + fails) // 2
+        with contextlib.suppress(torch.OutOfMemoryError):
+            fits = train(model, loss_fn, data, rows)
+        if fits != rows:
+            fails = rows
+            torch.zeros((), requires_grad=True).backward()  # Drains a failed pass's queue.
+    return fits
+
+
+def search_once(finder, build):
+    """The size that a finder returns on a 16 MiB GPU, and the rows of each step that it began."""
+    steps = []
+    with stepdoctor.virtual_gpu("16MiB"):
+        model, *row = build(1)
+
+        def data(rows, device="cuda"):
+            return [part.expand(rows, *part.shape[1:]).contiguous().to(device) for part in row]
+
+        def loss_fn(x, y):
+            steps.append(len(x))
+            return classify(model, x, y)
+
+        return finder(model.cuda(), loss_fn, data), steps
+
+
+def search():
+    """Each finder's size as a share of the largest, and the work that it took."""
+    finders = {
+        "stepdoctor": with_stepdoctor,
+        "accelerate": with_accelerate,
+        "Lightning": with_lightning,
+    }
+    print(f"{'search':26}{'rows':>6}{'share':>8}{'steps above 8 rows':>20}{'seconds':>9}")
+    for name, build in MODELS.items():
+        most = search_once(by_bisection, build)[0]
+        for label, finder in finders.items():
+            start = time.process_time()
+            rows, steps = search_once(finder, build)
+            print(
+                f"{name + ', ' + label:26}{rows:6}{rows / most:8.1%}"
+                f"{sum(size > 8 for size in steps):20}{time.process_time() - start:9.1f}"
+            )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    logging.getLogger("stepdoctor").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    parts = {part.__name__: part for part in (cost, gradient, check, search)}
+    for chosen in sys.argv[1:] or parts:
+        torch.manual_seed(0)
+        parts[chosen]()
+        print()

@@ -1,0 +1,123 @@
+"""SplitBackward against a real limit on memory."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from split_cases import assert_near, gradient, mlp, ragged, whole
+from torch import nn
+
+from stepdoctor import SplitBackward
+
+
+def tokens(model, x, y):
+    device = next(model.parameters()).device
+    return F.cross_entropy(model(x.to(device)).flatten(0, 1), y.to(device).flatten())
+
+
+def logged(model):
+    sizes = []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_a_batch_too_large_for_plain_backward(scale, home):
+    model, batch = mlp(width=512), ragged(300 * scale)
+    expected_loss, expected = whole(
+        copy.deepcopy(model).double(), tokens, batch[0].double(), batch[1]
+    )
+    model, batch = model.cuda(), [part.to(home) for part in batch]
+    with pytest.raises(torch.OutOfMemoryError):
+        tokens(model, *batch).backward()
+    model.zero_grad()
+    loss = SplitBackward(model)(partial(tokens, model), *batch)
+    assert loss.is_cuda
+    assert_near(loss, expected_loss)
+    assert_near(gradient(model), expected)
+
+
+def test_a_failure_in_backward_frees_the_graph_s_other_branches(scale):
+    model, baseline = mlp(width=512).cuda(), []
+
+    def fail(grad):
+        raise torch.OutOfMemoryError
+
+    def loss_fn(x):
+        baseline.append(torch.cuda.memory_allocated())
+        first, second = model(x).mean(), model(x).mean()
+        if len(x) == 40:
+            second.register_hook(fail)
+        return first + second
+
+    SplitBackward(model)(loss_fn, ragged(40)[0].cuda())
+    assert baseline[1] - baseline[0] < 40 * 7 * 512
+
+
+def test_a_coupled_loss(scale):
+    def loss_fn(z):
+        return z.mean(1).std(0).sum()
+
+    model, (x, _) = mlp(width=512), ragged(300 * scale)
+    expected = whole(copy.deepcopy(model).double(), lambda m, x: loss_fn(m(x)), x.double())[1]
+    SplitBackward(model.cuda())(loss_fn, x.cuda(), encode=model)
+    assert_near(gradient(model), expected, 1e-4)
+
+
+def test_the_device_s_generator_is_rewound(scale):
+    def run(max_rows):
+        model, sizes = (built := mlp(nn.Dropout(), width=512).cuda()), logged(built)
+        SplitBackward(model, max_rows)(partial(tokens, model), *ragged(256 * scale))
+        return sizes[-1], gradient(model), torch.rand(4, device="cuda").cpu()
+
+    size, *found = run(None)
+    assert size < 256 * scale
+    torch.testing.assert_close(found, run(size)[1:])
+
+
+def test_grows_back_as_soon_as_memory_returns(scale):
+    model, batch = mlp(width=512).cuda(), ragged(64 * scale)
+    sizes, backward = logged(model), SplitBackward(model)
+    ballast = torch.empty(3 * 2**20 * scale, dtype=torch.uint8, device="cuda")
+    backward(partial(tokens, model), *batch)
+    assert sizes[-1] == 16 * scale
+    del ballast
+    for _ in range(2):
+        model.zero_grad()
+        backward(partial(tokens, model), *batch)
+    assert sizes[-1] == 64 * scale
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_earlier_gradients_make_way_when_nothing_else_can(scale, fits):
+    width = int((1.5 * 2**20 * scale / 4 / 4) ** 0.5)
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4)))
+    x = torch.randn(4, width)
+    expected = whole(model, lambda m, x: m(x).square().mean(), x)[1]
+    backward = SplitBackward(model.cuda())
+
+    def loss_fn(x, waste=0):
+        torch.empty(waste, device="cuda")
+        return model(x.cuda()).square().mean()
+
+    backward(loss_fn, x)
+    if fits:
+        backward(loss_fn, x)
+    else:
+        with pytest.raises(torch.OutOfMemoryError, match="Even 1 row"):
+            backward(partial(loss_fn, waste=2**20 * scale), x)
+    assert all(p.grad.is_cuda for p in model.parameters())
+    assert_near(gradient(model), expected * (2 if fits else 1))
+
+
+def test_autocast_and_a_scaler(scale):
+    model, batch = mlp(width=512), ragged(400 * scale)
+    expected = whole(model, tokens, *batch)[1]
+    scaler = torch.amp.GradScaler(init_scale=256)
+    sizes, backward = logged(model), SplitBackward(model.cuda(), scaler=scaler)
+    with torch.autocast("cuda"):
+        backward(partial(tokens, model), *batch)
+    assert sizes[-1] < 400 * scale
+    assert_near(gradient(model) / 256, expected, 5e-3)

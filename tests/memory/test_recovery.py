@@ -1,0 +1,240 @@
+"""What SplitBackward does when memory runs out, with the error injected."""
+
+import itertools
+import random
+import weakref
+from functools import partial
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from split_cases import Capacity, FailAt, assert_near, gradient, mlp, ragged, rows, whole
+from torch import nn
+
+from stepdoctor import SplitBackward
+
+
+def classify(model, x, y):
+    return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+
+class Restless(nn.Module):
+    """Changes buffers in each way that modules do, and draws from every global generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("replaced", torch.zeros(()))
+        self.register_buffer("through_data", torch.zeros(2))
+
+    def forward(self, x):
+        self.replaced = self.replaced + 1
+        self.through_data.data.add_(1)
+        return x * (1 + random.random() + numpy.random.rand())
+
+
+def seed():
+    torch.manual_seed(7), random.seed(7), numpy.random.seed(7)
+
+
+def outcome(max_rows, fault, encode):
+    """All that a step leaves behind."""
+    model, batch = mlp(nn.BatchNorm1d(4), nn.Dropout(), Restless(), width=4), rows(8)
+    backward = SplitBackward(model, max_rows)
+    for p in model.parameters():
+        p.grad = torch.ones_like(p)
+    loss_fn = partial(classify, (lambda z: z) if encode else model)
+    seed()
+    with fault:
+        loss = backward(loss_fn, *batch, encode=model if encode else None)
+    draws = [torch.rand(()), torch.tensor([random.random(), numpy.random.rand()])]
+    parts = [loss, gradient(model), *model.buffers(), *draws]
+    return torch.cat([part.flatten().float() for part in parts])
+
+
+@pytest.mark.parametrize("encode", [False, True])
+@pytest.mark.parametrize("max_rows", [8, 4])
+def test_a_failure_at_any_operation_leaves_no_trace(max_rows, encode):
+    clean = [outcome(size, FailAt(10**9), encode) for size in (max_rows, max_rows // 2)]
+    assert not torch.equal(*clean)
+    # Splitting begins with a check of hundreds of operations, of which a sample is enough.
+    counter = FailAt(10**9)
+    outcome(max_rows, counter, encode)
+    total = 10**9 - counter.left
+    assert total > 40
+    for operation in itertools.chain(range(0, total - 130, 23), range(max(0, total - 130), total)):
+        fault = FailAt(operation)
+        found = outcome(max_rows, fault, encode)
+        assert fault.fired
+        assert any(torch.equal(found, expected) for expected in clean), operation
+
+
+def test_remembers_the_size_and_says_so_once(caplog):
+    model, batch = mlp(), rows(64)
+    expected = whole(model, classify, *batch)[1]
+    capacity, backward = Capacity(model, 20), SplitBackward(model)
+    backward(partial(classify, model), *batch)
+    assert_near(gradient(model), expected)
+    capacity.fitted, capacity.failed = [], []
+    for _ in range(10):
+        backward(partial(classify, model), *batch)
+    assert (capacity.fitted, capacity.failed) == ([16] * 40, [])
+    [record] = caplog.records
+    assert record.name == "stepdoctor"
+    assert "64 rows ran out of memory" in record.message
+    assert "at most 16" in record.message
+
+
+def test_grows_back_and_seldom_tries_in_vain():
+    model, batch = mlp(), rows(16)
+    capacity, backward = Capacity(model, 4), SplitBackward(model)
+    step = partial(backward, partial(classify, model), *batch)
+    step()
+    capacity.failed = []
+    for _ in range(100):
+        step()
+    assert capacity.failed == [8, 8]
+    capacity.elements = 10**6
+    for _ in range(30):
+        step()
+    assert capacity.fitted[-5:] == [16] * 5
+
+
+def test_follows_the_length_of_the_inputs_at_once():
+    model, (x, y) = mlp(), ragged(32)
+    capacity, backward = Capacity(model, 8, row_size=7 * 6), SplitBackward(model)
+    backward(partial(classify, model), x, y)
+    capacity.fitted, capacity.failed = [], []
+    backward(partial(classify, model), x[:, :1], y[:, :1])
+    backward(partial(classify, model), x, y)
+    assert (capacity.fitted, capacity.failed) == ([32, 8, 8, 8, 8], [])
+
+
+def test_never_passes_max_rows():
+    model = mlp()
+    capacity = Capacity(model, 5)
+    SplitBackward(model, max_rows=5)(partial(classify, model), *rows())
+    assert not capacity.failed
+
+
+def test_a_failed_attempt_is_freed_before_the_next():
+    model, held = mlp(), []
+
+    def loss_fn(x, y):
+        assert all(activation() is None for activation in held)
+        scores = model(x)
+        if len(x) > 8:
+            held.append(weakref.ref(scores))
+            raise torch.OutOfMemoryError
+        return F.cross_entropy(scores, y)
+
+    SplitBackward(model)(loss_fn, *rows())
+    assert held
+
+
+def test_when_one_row_does_not_fit():
+    model, batch = mlp(nn.Dropout(), Restless()), rows(12)
+    classify(model, *batch).backward()
+    model[0].bias.grad = None
+    before, generator = gradient(model), torch.get_rng_state()
+    Capacity(model, 0)
+    with pytest.raises(torch.OutOfMemoryError, match=r"too much\.\n.*tried 12, 6, 3, 2, 1 rows"):
+        SplitBackward(model)(partial(classify, model), *batch)
+    assert torch.equal(gradient(model), before)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert model[2].replaced == 1
+
+
+def test_when_two_rows_do_not_fit_the_check_is_disclosed(caplog):
+    model, batch = mlp(), ragged(6)
+    expected = whole(model, classify, *batch)[1]
+    Capacity(model, 1, row_size=7 * 6)
+    SplitBackward(model)(partial(classify, model), *batch)
+    assert_near(gradient(model), expected)
+    assert "could not check" in caplog.text
+
+
+@pytest.mark.parametrize("error", [KeyError("x"), RuntimeError("shapes"), KeyboardInterrupt()])
+def test_other_exceptions_pass_through(error):
+    model, calls = mlp(), itertools.count()
+    backward, limit = SplitBackward(model, 8), None
+
+    def loss_fn(x, y):
+        if next(calls) == limit:
+            raise error
+        return classify(model, x, y)
+
+    backward(loss_fn, *rows())
+    before, limit = gradient(model), next(calls) + 2
+    with pytest.raises(type(error)) as caught:
+        backward(loss_fn, *rows())
+    assert caught.value is error
+    assert torch.equal(gradient(model), before)
+
+
+def test_allocations_outside_torch_count_as_out_of_memory():
+    model = mlp()
+
+    def loss_fn(x, y):
+        if len(x) > 8:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")
+        return classify(model, x, y)
+
+    SplitBackward(model)(loss_fn, *rows())
+    assert_near(gradient(model), whole(mlp(), classify, *rows())[1])
+
+
+def test_a_batch_changed_in_place_is_not_changed_twice():
+    model = mlp()
+
+    def loss_fn(x, y):
+        return classify(model, x.div_(2), y)
+
+    SplitBackward(model, 8)(loss_fn, *rows())
+    assert_near(gradient(model), whole(mlp(), lambda m, x, y: classify(m, x / 2, y), *rows())[1])
+    Capacity(model, 8)
+    with pytest.raises(torch.OutOfMemoryError, match="changed the batch in place"):
+        SplitBackward(model)(loss_fn, *rows())
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_failure_in_backward_is_undone_outside_the_model_too(from_the_start):
+    model, batch, head = mlp(), rows(), nn.Linear(5, 5)
+    classify(lambda x: head(model(x)), *batch).backward()
+    expected, backward = gradient(head), SplitBackward(model)
+
+    def fail(grad):
+        if len(grad) > 12:
+            raise torch.OutOfMemoryError
+
+    def loss_fn(x, y, with_head, failing):
+        scores = model(x)
+        if failing:
+            scores.register_hook(fail)
+        return F.cross_entropy(head(scores) if with_head else scores, y)
+
+    backward(partial(loss_fn, with_head=from_the_start, failing=False), *batch)
+    model.zero_grad(), head.zero_grad()
+    backward(partial(loss_fn, with_head=True, failing=True), *batch)
+    assert_near(gradient(head), expected)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_batch_norm_warns_once_when_split_in_train_mode(tracked, caplog):
+    model = mlp(nn.BatchNorm1d(16, track_running_stats=tracked))
+    SplitBackward(model)(partial(classify, model), *rows())
+    assert not caplog.records
+    backward = SplitBackward(model, 8)
+    for _ in range(3):
+        backward(partial(classify, model), *rows())
+    assert ["Batch norm" in record.message for record in caplog.records] == [True]
+    assert model[1].training
+    assert (model[1].running_mean is not None) == tracked
+
+
+def test_batch_norm_in_eval_mode_is_exact_and_quiet(caplog):
+    model = mlp(nn.BatchNorm1d(16)).eval()
+    expected = whole(model, classify, *rows())[1]
+    SplitBackward(model, 8)(partial(classify, model), *rows())
+    assert_near(gradient(model), expected)
+    assert not caplog.records
