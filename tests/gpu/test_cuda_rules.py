@@ -5,12 +5,14 @@ import io
 import pickle
 import re
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -32,6 +34,11 @@ def labels(device):
 
 def table(**cases):
     return pytest.mark.parametrize("case", cases.values(), ids=cases.keys())
+
+
+def assigned(rows, row):
+    rows[0] = row
+    return rows
 
 
 def in_inference_mode(function):
@@ -74,6 +81,8 @@ def in_inference_mode(function):
     sparse_product=lambda: torch.sparse.mm(cuda(2, 2).to_sparse(), cuda(2, 2)),
     sparse_factory=lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device="cuda"),
     csr=lambda: cuda(2, 2).to_sparse_csr(),
+    nested=lambda: torch.nested.nested_tensor([host(1), host(2)], device="cuda"),
+    jagged=lambda: torch.nested.nested_tensor([host(1), host(2)], layout=torch.jagged).cuda(),
     one_hot=lambda: F.one_hot(labels("cuda"), 2),
     distribution=lambda: torch.distributions.Normal(cuda(2), 1.0).sample(),
     vmap=lambda: torch.vmap(lambda row: row + torch.ones(2, device=row.device))(cuda(3, 2)),
@@ -219,12 +228,19 @@ def test_a_tensor_describes_itself():
     there_and_back=lambda x: (x.cuda() * 1).cpu(),
     as_number=lambda x: cuda(1) * x[0] + x[1],
     copy=lambda x: cuda(2).copy_(x),
+    assignment=lambda x: assigned(cuda(3, 2), x),
 )
 def test_gradients_return_to_the_host(case):
     leaf = host(2, requires_grad=True)
     case(leaf).sum().backward()
     assert leaf.grad.is_cpu
     assert leaf.grad.tolist() == [1, 1]
+
+
+def test_gradients_return_from_a_buffer_on_the_host():
+    leaf = cuda(2, requires_grad=True)
+    assigned(host(3, 2), leaf).sum().backward()
+    assert leaf.grad.is_cuda
 
 
 def test_a_moved_parameter_is_no_leaf():
@@ -511,3 +527,63 @@ def test_makes_the_host_wait(case, syncs_are_errors):
 )
 def test_lets_the_host_run_ahead(case, syncs_are_errors):
     assert isinstance(case(syncs_are_errors), torch.Tensor)
+
+
+@table(
+    integer_histogram=lambda: torch.histc(torch.arange(4, device="cuda"), 4, 0, 3),
+    half_pooling=lambda: F.avg_pool3d(cuda(1, 1, 2, 2, 2).half(), 2),
+)
+def test_types_that_only_cuda_takes(case):
+    assert set(case().flatten().tolist()) == {1}
+
+
+def test_a_chosen_attention_kernel_runs():
+    rows = cuda(1, 1, 8, 8)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        torch.testing.assert_close(F.scaled_dot_product_attention(rows, rows, rows), rows)
+
+
+def bytes_kept_by(function, *inputs):
+    before = torch.cuda.memory_allocated()
+    output = function(*inputs)
+    kept = torch.cuda.memory_allocated() - before
+    output.sum().backward()
+    return kept
+
+
+def test_dropout_keeps_a_byte_for_each_element():
+    assert bytes_kept_by(F.dropout, cuda(1024, requires_grad=True)) == 4096 + 1024
+
+
+def test_attention_with_dropout_keeps_no_square_matrix():
+    rows = cuda(1, 1, 512, 8, requires_grad=True)
+    attend = partial(F.scaled_dot_product_attention, dropout_p=0.1)
+    assert rows.nbytes < bytes_kept_by(attend, rows, rows, rows) < 2 * rows.nbytes
+
+
+def test_checkpointing_under_autocast():
+    leaf = cuda(2, 2, requires_grad=True)
+    with torch.autocast("cuda"):
+        output = checkpoint(lambda x: x @ x, leaf, use_reentrant=False)
+    output.sum().backward()
+    assert leaf.grad.tolist() == [[4, 4], [4, 4]]
+
+
+def test_a_subclass_keeps_its_type():
+    class Image(torch.Tensor):
+        pass
+
+    image = host(1).as_subclass(Image).cuda()
+    assert repr(image) == "Image([1.], device='cuda:0')"
+    assert type(image.cpu()) is Image
+
+
+def ones_beside(tensor):
+    return torch.ones(2, device=tensor.device)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript():
+    layer = torch.jit.script(nn.TransformerEncoderLayer(2, 1, 4).cuda())
+    assert layer(cuda(3, 1, 2)).is_cuda
+    assert torch.jit.script(ones_beside)(cuda(1)).is_cuda

@@ -168,3 +168,13 @@ def test_triton_kernels_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton.runtime.jit", SimpleNamespace(JITFunction=kernel))
     with stepdoctor.virtual_gpu("t4"), pytest.raises(NotImplementedError, match="Triton kernels"):
         kernel().run()
+
+
+def test_the_profiler_falls_back_to_the_host(gpu):
+    kinds = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with (
+        pytest.warns(UserWarning, match="no kernels to profile"),
+        torch.profiler.profile(activities=kinds) as profile,
+    ):
+        torch.ones(1, device="cuda")
+    assert "aten::ones" in [event.name for event in profile.events()]

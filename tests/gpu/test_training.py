@@ -159,3 +159,16 @@ def test_pytorch_geometric(is_wrapped):
         return layer
 
     assert_same_on_both(train)
+
+
+def test_distributed_data_parallel_over_gloo(tmp_path):
+    def train(device):
+        store = torch.distributed.FileStore(str(tmp_path / device), 1)
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        wrap = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
+        try:
+            return fit(lambda: wrap(mlp().to(device)), (3, 4), optim.Adam, device)
+        finally:
+            torch.distributed.destroy_process_group()
+
+    assert_same_on_both(train)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stepdoctor.gpu.machine import HOST, Machine, tensors_in
+from stepdoctor.gpu.machine import HOST, Machine, modes_off, tensors_in
 from stepdoctor.patching import Patches
 
 KEY = torch._C.DispatchKey.AutocastCUDA
@@ -75,7 +75,7 @@ class _Autocast:
 
     def kernel(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = op._opname
-        with torch._C._ExcludeDispatchKeyGuard(_KEY_SET), torch._C.DisableTorchFunction():
+        with torch._C._ExcludeDispatchKeyGuard(_KEY_SET), modes_off():
             values = (*args, *kwargs.values())
             eligible = list(filter(self._is_eligible, tensors_in(values)))
             if not eligible or any(isinstance(value, torch.dtype) for value in values):

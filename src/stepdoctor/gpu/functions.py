@@ -11,7 +11,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from stepdoctor.gpu import errors
 from stepdoctor.gpu.composites import Composites
-from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, tensors_in
+from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, is_dense, tensors_in
 from stepdoctor.gpu.methods import TensorMethods
 from stepdoctor.patching.modes import QuietMode
 
@@ -120,19 +120,22 @@ class FunctionMode(QuietMode):
         with torch._C.DisableTorchFunction():
             shaped = [tensor for tensor in tensors if tensor.dim() > 0]
             ambient = max(map(machine.device_of, shaped[:1] or tensors))
-            if torch.is_grad_enabled() and not _writes_to_host(machine, func, args):
-                args = tuple(map(self._with_way_back, args))
+        if torch.is_grad_enabled():
+            # What is written to in place must stay itself.
+            kept = 1 if _is_in_place(func) else 0
+            is_copied = func in (Tensor.copy_, Tensor.__setitem__)
+            args = (*args[:kept], *(self._with_way_back(each, is_copied) for each in args[kept:]))
         call = CallState(HOST if func in _FROM_NUMBERS else ambient, is_mixed=True)
         return self._call_with_options(call, func, args, kwargs)
 
-    def _with_way_back(self, value: Any) -> Any:
-        """A 0-dim host tensor may join in on a device, but its gradient belongs on the host."""
-        if not isinstance(value, Tensor) or not value.requires_grad or value.dim() > 0:
+    def _with_way_back(self, value: Any, is_copied: bool) -> Any:
+        """A tensor may be copied to another device, or be a number there; its gradient returns."""
+        if not isinstance(value, Tensor) or not value.requires_grad or not is_dense(value):
             return value
-        if self._machine.device_of(value) != HOST:
+        if value.dim() > 0 and not is_copied:
             return value
-        alias = value.view(())
-        self._machine.return_gradient(alias, HOST)
+        alias = value.view_as(value)
+        self._machine.return_gradient(alias, self._machine.device_of(value))
         return alias
 
     def _from_data(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +180,6 @@ def _with_default_device(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _writes_to_host(machine: Machine, func: Any, args: Any) -> bool:
+def _is_in_place(func: Any) -> bool:
     name = getattr(func, "__name__", "")
-    is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-    return is_in_place and isinstance(args[0], Tensor) and machine.device_of(args[0]) == HOST
+    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))

@@ -17,14 +17,15 @@ from torch.utils._device import DeviceContext, _device_constructors
 from stepdoctor.gpu import (
     autocast,
     checkpoints,
+    constructors,
     errors,
+    fused,
     optimizers,
     queries,
     randomness,
     refusals,
     several_cards,
     streams,
-    typed_tensors,
 )
 from stepdoctor.gpu.functions import FunctionMode
 from stepdoctor.gpu.machine import HOST, CallState, Machine, tensors_in
@@ -114,10 +115,10 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     machine = Machine(gpu)
     _machines.add(machine)
     generators = randomness.Generators(machine)
-    for part in (queries, streams, typed_tensors, autocast, optimizers, checkpoints):
+    for part in (queries, streams, constructors, autocast, optimizers, several_cards, checkpoints):
         part.install(machine, patches)
     randomness.install(machine, generators, patches)
-    several_cards.install(patches)
+    fused.install(machine, generators, patches)
     refusals.install(patches)
 
     def run_uncompiled(dynamo: ModuleType) -> None:

@@ -29,6 +29,17 @@ _INTEGER_NAMES = {
     torch.int32: "Int",
     torch.int64: "Long",
 }
+# CUDA's kernels for these take half precision, or integers, and the CPU's don't.
+_WIDER_ON_CUDA = (
+    "_upsample_bicubic2d_aa",
+    "_upsample_bilinear2d_aa",
+    "avg_pool3d",
+    "histc",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "polygamma",
+    "round",
+)
 # What the CPU's kernel says where CUDA's trips an assertion.
 _ASSERTIONS = {
     "embedding": "index out of range",
@@ -36,6 +47,16 @@ _ASSERTIONS = {
     "nll_loss2d_forward": "is out of bounds",
     "binary_cross_entropy": "should be between 0 and 1",
 }
+
+
+def _run_in(wide: torch.dtype, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute in a wider type than the first argument's, and round the result back."""
+
+    def converted(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda x: x.to(new) if x.dtype is old else x, values)
+
+    narrow = args[0].dtype
+    return converted(op._op(*converted(args, narrow, wide), **kwargs), wide, narrow)
 
 
 def run_product(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -51,14 +72,24 @@ def run_product(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     if dtype in (torch.float16, torch.bfloat16):
         # A card adds these up in float32. So do we: most CPUs are very slow at half precision.
-        result = op._op(*tree_map_only(Tensor, Tensor.float, args), **kwargs)
-        return tree_map_only(Tensor, lambda each: each.to(dtype), result)
+        return _run_in(torch.float32, op, args, kwargs)
     return op._op(*args, **kwargs)
 
 
-def translate(error: Exception, op: Any) -> None:
-    """Raise what CUDA raises in place of the error of the CPU's kernel, if that differs."""
+def recover(error: Exception, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Do what CUDA does where the CPU's kernel raised: return a result, or raise its own error.
+
+    None means that the error stands.
+    """
     name, message = op._opname, str(error)
+    if (
+        "not implemented for" in message
+        and name.startswith(_WIDER_ON_CUDA)
+        and not op._schema.is_mutable
+    ):
+        return _run_in(torch.float64, op, args, kwargs)
+    if name.startswith("_fft") and "Half" in message:
+        raise errors.not_emulated("an FFT in half precision") from None
     if name in _ASSERTIONS and _ASSERTIONS[name] in message:
         assertion = errors.cuda_error("device-side assert triggered")
         assertion.add_note(f"The virtual GPU can say more than a real one: {message}")
@@ -67,3 +98,4 @@ def translate(error: Exception, op: Any) -> None:
         raise errors.not_emulated(f"{op}, which has no kernel for the CPU") from None
     if "DefaultCPUAllocator" in message:
         error.add_note("The virtual GPU has room for this, but the memory that backs it does not.")
+    return None

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch, _storage_address
+from torch._C import _functorch, _storage_address  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stepdoctor.gpu import errors
@@ -38,6 +38,12 @@ def device_name(device: int) -> str:
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_unobserved() -> bool:
+    """Whether ours is the only dispatch mode, so that operators may run unseen."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return torch._C._len_torch_dispatch_stack() == 1 and not is_transformed
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -195,7 +201,7 @@ class Machine:
         """Put a tensor that was just made, or resized, on a device. Torch functions must be off."""
         is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
         for part in [tensor] if is_plain else dense_parts(tensor):
-            if part.is_cpu:
+            if part.untyped_storage().device.type == "cpu":  # A fake tensor only says so.
                 self.place_storage(part.untyped_storage(), device, operation)
 
     def place_storage(self, storage: torch.UntypedStorage, device: int, operation: str) -> None:
@@ -221,19 +227,19 @@ class Machine:
         self.return_gradient(moved, source)
         return moved
 
-    def return_gradient(self, tensor: Tensor, source: int, position: int = 0) -> None:
-        """Have the node that made `tensor` send the gradient of one input to that input's device.
+    def return_gradient(self, tensor: Tensor, source: int) -> None:
+        """Have the node that made `tensor` send the gradient of its input back to `source`.
 
         Autograd would do so itself, if it could tell the devices apart.
         """
 
         def send_back(gradients: tuple[Any, ...], _outputs: object) -> tuple[Any, ...] | None:
-            gradient = gradients[position]
+            (gradient,) = gradients
             if gradient is None or self.is_closed or self.device_of(gradient) == source:
                 return None
             if self.thread.call is not None:
                 self.thread.call.ambient = source
-            return (*gradients[:position], self.move(gradient, source), *gradients[position + 1 :])
+            return (self.move(gradient, source),)
 
         with torch._C.DisableTorchFunction():
             # Each level of `torch.func` has a graph of its own.

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from stepdoctor.gpu import errors
-from stepdoctor.gpu.machine import HOST, CallState, Machine, dense_parts, device_name
+from stepdoctor.gpu.machine import HOST, CallState, Machine, dense_parts, device_name, is_unobserved
 from stepdoctor.gpu.mixing import type_name
+
+_VIEWS = ("expand", "permute", "squeeze", "t", "transpose", "unsqueeze", "view")
 
 
 def _on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -29,6 +32,7 @@ class TensorMethods:
     def handlers(self) -> dict[Any, Callable[..., Any]]:
         tensor: Any = Tensor
         return {
+            **{getattr(tensor, name): self._unseen for name in _VIEWS},
             tensor.device.__get__: self._device,
             tensor.is_cuda.__get__: lambda _, of: self._machine.device_of(of) != HOST,
             tensor.is_cpu.__get__: lambda get, of: self._machine.device_of(of) == HOST and get(of),
@@ -40,7 +44,6 @@ class TensorMethods:
             tensor.cpu: self._cpu,
             tensor.type: self._type,
             tensor.type_as: self._type_as,
-            tensor.copy_: self._copy,
             tensor.numpy: self._numpy,
             tensor.__array__: self._numpy,
             tensor.__dlpack__: self._dlpack,
@@ -151,15 +154,6 @@ class TensorMethods:
     def _type_as(self, _func: Any, tensor: Tensor, other: Tensor) -> Any:
         return self._to(Tensor.to, tensor, other)
 
-    def _copy(self, copy: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        result = copy(tensor, *args, **kwargs)
-        other = args[0] if args else kwargs.get("other")
-        if isinstance(other, Tensor) and other.requires_grad and torch.is_grad_enabled():
-            source = self._machine.device_of(other)
-            if source != self._machine.device_of(tensor):
-                self._machine.return_gradient(tensor, source, position=1)
-        return result
-
     def _numpy(self, convert: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         device = self._machine.device_of(tensor)
         if device != HOST:
@@ -177,12 +171,20 @@ class TensorMethods:
         return export(tensor, *args, **kwargs)
 
     def _item(self, item: Any, tensor: Tensor) -> Any:
-        # Optimizers read a counter on the host for each parameter; spare those the other mode.
-        is_alone = type(tensor) is Tensor and torch._C._len_torch_dispatch_stack() == 1
-        if is_alone and self._machine.device_of(tensor) == HOST:
+        # Optimizers read a counter on the host for each parameter.
+        is_on_host = self._machine.device_of(tensor) == HOST
+        return self._unseen(item, tensor) if is_on_host else item(tensor)
+
+    def _unseen(self, func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Spare a function that allocates nothing the cost of the dispatch mode."""
+        if (
+            type(tensor) in (Tensor, Parameter)
+            and tensor.layout is torch.strided
+            and is_unobserved()
+        ):
             with torch._C._DisableTorchDispatch():
-                return item(tensor)
-        return item(tensor)
+                return func(tensor, *args, **kwargs)
+        return func(tensor, *args, **kwargs)
 
     def _read(self, read: Any, tensor: Tensor) -> Any:
         if self._machine.device_of(tensor) != HOST:
@@ -195,7 +197,7 @@ class TensorMethods:
         self._machine.sync()
         call = CallState(HOST)
         call.has_synced = True
-        with self._mode:
+        with self._mode, torch._C.DisableTorchFunctionSubclass():
             return self._machine.run(call, torch._tensor_str._str, tensor, **kwargs)
 
     def _pin_memory(self, _func: Any, tensor: Tensor, device: Any = None) -> Tensor:

@@ -57,7 +57,7 @@ class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, machine: Machine, generators: Generators) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._machine = machine
         self._generators = generators
         self._operators: dict[int, _Operator] = {}
@@ -125,15 +125,17 @@ class OperatorMode(TorchDispatchMode):
     def _run(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         machine = self._machine
         call = machine.thread.call
-        device = source = self._source(args)
+        source = self._source(args)
         if source is None and "out" in kwargs:
-            device = source = self._source(kwargs.values())
+            source = self._source(kwargs.values())
         if source is None or (operator.is_lift and source == HOST and _is_filled_by_hand(args[0])):
             source = HOST
             if call is not None:
                 device = call.ambient
             else:
                 device = machine.thread.current_device if machine.has_cuda_tensor_type else HOST
+        else:
+            device = source
         if call is not None:
             if call.is_mixed:
                 mixing.check_operator(machine, operator.op, args, kwargs)
@@ -159,8 +161,9 @@ class OperatorMode(TorchDispatchMode):
             else:
                 result = self._run_with_care(operator, source, device, args, kwargs)
         except (RuntimeError, IndexError) as error:
-            kernels.translate(error, operator.op)
-            raise
+            result = kernels.recover(error, operator.op, args, kwargs)
+            if result is None:
+                raise
         if operator.is_fresh and type(result) is Tensor and result.layout is torch.strided:
             if result.is_cpu:
                 machine.place_storage(result.untyped_storage(), device, operator.name)

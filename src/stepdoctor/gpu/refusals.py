@@ -1,5 +1,7 @@
 """Clear refusals of what needs a real card."""
 
+import os
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -11,6 +13,7 @@ from stepdoctor.gpu.stand_ins import answer, replace_class
 from stepdoctor.patching import Patches
 
 _KERNELS = "custom CUDA kernels"
+_HUB_KERNELS = "USE_HUB_KERNELS"
 _USE_GLOO = "Use the gloo backend, or DataParallel on several virtual cards."
 _DRIVER_QUERIES = (
     "clock_rate",
@@ -45,6 +48,13 @@ def _without_cuda_sources(original: Any, name: str, sources: Any, *args: Any, **
     return original(name, sources, *args, **kwargs)
 
 
+def _profile_the_host_only(original: Any, profile: Any, /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("use_device") == "cuda" or kwargs.pop("use_cuda", False):
+        warnings.warn("stepdoctor's virtual GPU has no kernels to profile.", stacklevel=3)
+        kwargs.update(use_device=None, use_cpu=True)
+    original(profile, *args, **kwargs)
+
+
 def install(patches: Patches) -> None:
     cuda = torch.cuda
     # Whatever slips past the emulation starts CUDA through this function.
@@ -55,13 +65,15 @@ def install(patches: Patches) -> None:
     history = _refusing("the allocator's history")
     answer(patches, cuda.memory, dict.fromkeys(_ALLOCATOR_HISTORY, history))
 
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host_only)
+
     graphs = _refusing("CUDA graphs")
     replace_class(patches, cuda, "CUDAGraph", graphs, lambda _: False)
     answer(patches, cuda, dict.fromkeys(("make_graphed_callables", "graph_pool_handle"), graphs))
 
     kernels = _refusing(_KERNELS)
     answer(patches, cuda, {"_compile_kernel": kernels})
-    patches.wrap(cuda.jiterator._JittedFunction, "__init__", kernels)
+    patches.wrap(cuda.jiterator._JittedFunction, "__call__", kernels)
 
     def guard_extensions(extensions: ModuleType) -> None:
         patches.wrap(extensions, "_jit_compile", _without_cuda_sources)
@@ -69,6 +81,10 @@ def install(patches: Patches) -> None:
     def guard_triton(jit: ModuleType) -> None:
         patches.wrap(jit.JITFunction, "run", _refusing("Triton kernels"))
 
+    # Transformers would otherwise download CUDA kernels for a model that it loads onto a card.
+    if _HUB_KERNELS not in os.environ:
+        os.environ[_HUB_KERNELS] = "NO"
+        patches.callback(os.environ.pop, _HUB_KERNELS, None)
     patches.when_imported("torch.utils.cpp_extension", guard_extensions)
     patches.when_imported("triton.runtime.jit", guard_triton)
 

@@ -1,4 +1,4 @@
-"""The copies between devices that `DataParallel` is built on."""
+"""The copies between devices that `DataParallel` is built on, and its distributed kin's buckets."""
 
 import threading
 from collections.abc import Sequence
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import comm
+from torch.nn.parallel import DistributedDataParallel, comm
 
+from stepdoctor.gpu.machine import CallState, Machine
 from stepdoctor.gpu.stand_ins import answer
 from stepdoctor.patching import Patches
 
@@ -66,7 +67,7 @@ def _reduce_add_coalesced(
     return tuple(_reduce_add(copies, destination) for copies in zip(*inputs, strict=True))
 
 
-def install(patches: Patches) -> None:
+def install(machine: Machine, patches: Patches) -> None:
     def start(original: Any, thread: threading.Thread) -> None:
         home = getattr(getattr(thread, "_target", None), "__module__", None)
         original(thread)
@@ -74,6 +75,12 @@ def install(patches: Patches) -> None:
         if home == "torch.nn.parallel.parallel_apply":
             thread.join()
 
+    def with_buckets_on_device(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = CallState(machine.device_of(next(model.parameters())))
+        return machine.run(call, original, model, *args, **kwargs)
+
+    for method in ("_ddp_init_helper", "_pre_forward"):
+        patches.wrap(DistributedDataParallel, method, with_buckets_on_device)
     answer(
         patches,
         comm,

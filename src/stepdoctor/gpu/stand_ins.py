@@ -53,7 +53,7 @@ def replace_class(
 
         def __instancecheck__(cls, value: Any) -> bool:
             if cls is not stand_in:
-                return super().__instancecheck__(value)
+                return bool(super().__instancecheck__(value))
             return isinstance(value, original) or is_instance(value)
 
         def __subclasscheck__(cls, kind: type) -> bool:

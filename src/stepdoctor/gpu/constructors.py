@@ -1,4 +1,4 @@
-"""The legacy types, such as `torch.cuda.FloatTensor`."""
+"""Constructors that no function mode sees, such as `torch.cuda.FloatTensor`."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepdoctor.gpu.machine import HOST, CallState, Machine
+from stepdoctor.gpu.machine import HOST, CallState, Machine, tensors_in
 from stepdoctor.gpu.stand_ins import replace_class
 from stepdoctor.patching import Patches
 
@@ -43,4 +43,16 @@ def install(machine: Machine, patches: Patches) -> None:
             torch.set_default_device("cuda" if is_cuda else None)
         machine.has_cuda_tensor_type = is_cuda
 
+    def nested_tensor(original: Any, tensors: Any, *, device: Any = None, **options: Any) -> Any:
+        if device is None or machine.resolve(device) == HOST:
+            return original(tensors, device=device, **options)
+        return original([torch.as_tensor(each, device=device) for each in tensors], **options)
+
+    def run_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        devices = machine.devices_of(tensors_in((*args, *kwargs.values())))
+        return machine.run(CallState(max(devices, default=HOST)), original, script, *args, **kwargs)
+
+    for scripted in (torch.ScriptFunction, torch.ScriptMethod):
+        patches.wrap(scripted, "__call__", run_script)
+    patches.wrap(torch.nested, "nested_tensor", nested_tensor)
     patches.wrap(torch._C, "_set_default_tensor_type", set_default_type)
