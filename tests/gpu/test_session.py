@@ -125,6 +125,7 @@ def test_probes_without_modes_are_not_counted(gpu):
     tensor = torch.ones(2, device="cuda")
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         assert tensor.repeat(1000).sum().item() == 2000
+        F.dropout(tensor)
     assert (gpu.host_syncs, gpu.peak_bytes) == (0, 512)
 
 

@@ -130,10 +130,10 @@ class FunctionMode(QuietMode):
 
     def _with_way_back(self, value: Any, is_copied: bool) -> Any:
         """A tensor may be copied to another device, or be a number there; its gradient returns."""
-        if not isinstance(value, Tensor) or not value.requires_grad or not is_dense(value):
-            return value
-        if value.dim() > 0 and not is_copied:
-            return value
+        with torch._C.DisableTorchFunction():  # A lazy parameter refuses these questions.
+            has_gradient = isinstance(value, Tensor) and value.requires_grad and is_dense(value)
+            if not has_gradient or (value.dim() > 0 and not is_copied):
+                return value
         alias = value.view_as(value)
         self._machine.return_gradient(alias, self._machine.device_of(value))
         return alias

@@ -25,6 +25,8 @@ class _Fused:
 
     def _device(self, tensors: list[Tensor]) -> int:
         """The one device of some plain tensors, if no other mode needs to see the CPU's steps."""
+        if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+            return HOST  # A probe, which is not counted.
         with torch._C.DisableTorchFunction():
             if not is_unobserved() or not all(type(x) is Tensor and is_dense(x) for x in tensors):
                 return HOST

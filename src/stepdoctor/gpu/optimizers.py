@@ -22,7 +22,8 @@ def _check_together(machine: Machine, device: int, columns: list[list[Any]]) -> 
             continue
         raise RuntimeError(
             "Tensors of the same index must be on the same device and the same dtype "
-            "except `step` tensors that can be CPU and float32/64 notwithstanding"
+            "except `step` tensors that can be CPU and float32/64, and optimizer states that "
+            "can be bfloat16 for mixed-precision training"
         )
 
 
