@@ -107,6 +107,7 @@ def test_code_in_a_message_is_neither_placeholder_nor_link():
     [
         (faulty(), []),
         (Report(), ["no training step was watched"]),
+        (Report(unwatched=["any step"]), ["not watched: any step"]),
         (faulty(unwatched=["a"], disabled=["b"]), ["not watched: a", "failed and was disabled: b"]),
     ],
 )

@@ -64,7 +64,7 @@ def _rule(name: str, family: str, doc: str | None) -> Json:
 def _blind_spots(report: Report) -> list[Json]:
     remarks = [f"not watched: {what}" for what in report.unwatched]
     remarks += [f"failed and was disabled: {what}" for what in report.disabled]
-    if not report.steps:
+    if not report.steps and not report.unwatched:
         remarks.append("no training step was watched")
     return [{"level": "warning", "message": _message(remark)} for remark in remarks]
 
