@@ -99,10 +99,11 @@ def test_the_curve_breaks_where_it_is_not_finite():
     [
         ([1000, 10, 1], ["1", "10", "100", "1000"]),
         ([1000, 10, 0], ["0", "200", "400", "600", "800", "1000"]),
+        ([1, 0.5, 1e-8], ["0.2", "0.4", "0.6", "0.8", "1"]),
         ([0.6931471, 0.6931472], ["0.6931"]),
         ([math.nan], []),
     ],
-    ids=["logarithmic", "linear", "rounding noise is flat", "nothing finite"],
+    ids=["logarithmic", "linear", "decays to nothing", "rounding noise is flat", "nothing finite"],
 )
 def test_the_axis_suits_the_values(losses, labels):
     assert [label for _, label in loss_chart(losses).ticks] == labels

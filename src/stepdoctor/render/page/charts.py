@@ -106,7 +106,9 @@ def _value_axis(values: list[float]) -> tuple[bool, Callable[[float], float], li
     if math.isclose(low, high, rel_tol=1e-3, abs_tol=1 / _LARGEST_DRAWN):
         return False, lambda value: 50, [(50, format_number(low))] if values else []
 
-    logarithmic = low > 0 and high >= low * _LOGARITHMIC_FROM
+    # A cosine schedule spans decades too, but only a linear axis shows its familiar shape.
+    mostly_small = sorted(values)[len(values) // 2] < high / 10
+    logarithmic = low > 0 and high >= low * _LOGARITHMIC_FROM and mostly_small
     scale = math.log10 if logarithmic else float
 
     def y_of(value: float) -> float:
