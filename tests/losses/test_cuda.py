@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from loss_definitions import CLOUDS, assert_agrees, assert_near, value_and_gradients
 from torch import nn
 
-from stepdoctor import losses
+from stepdoctor import losses, virtual_gpu
 
 aten = torch.ops.aten
 
@@ -148,3 +148,13 @@ def test_the_graphs_of_cudas_attention_kernels(kernel):
         )
 
     assert losses.gradient_penalty(critic, x, x).requires_grad
+
+
+def test_the_searches_fit_where_the_distance_matrix_does_not():
+    points, labels = torch.randn(4200, 3), torch.arange(4200) // 4
+    with virtual_gpu("64MiB"):
+        points = points.cuda().requires_grad_()
+        losses.batch_hard_triplet_loss(points, labels).backward()
+        losses.nearest_neighbor_loss(points, -points).backward()
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.cdist(points, points)

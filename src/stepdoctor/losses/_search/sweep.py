@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,24 +33,25 @@ class Tally:
     def __init__(self, norms: Tensor, candidates: int, dimensions: int) -> None:
         self._candidates = candidates
         self._rate = rounding_rate(dimensions, norms.dtype)
-        self._slack = (norms * self._rate).add_(dimensions * torch.finfo(norms.dtype).tiny)
+        self._slack = norms.numpy() * self._rate + dimensions * torch.finfo(norms.dtype).tiny
         self._terms = torch.arange(candidates, 2 * candidates, dtype=norms.dtype, device="cpu")
-        self._lowest = torch.full_like(norms, torch.inf)
-        self._codes = torch.zeros_like(norms)
+        self._lowest = np.full_like(self._slack, np.inf)
+        self._codes = np.zeros_like(self._slack)
 
     def offer(self, scores: Tensor, rows: slice, columns: slice, scratch: Tensor) -> None:
         """`scratch` is laid out like `scores`, and may be `scores` itself."""
-        before = self._lowest[rows]
-        lowest = scores.amin(1).minimum(before)
-        limit = torch.add(lowest, lowest.abs(), alpha=self._rate).add_(self._slack[rows])
+        before, codes = self._lowest[rows], self._codes[rows]
+        lowest = np.minimum(scores.amin(1).numpy(), before)
+        limit = lowest + self._rate * np.abs(lowest) + self._slack[rows]
+        codes *= before <= limit
+        before[:] = lowest
         # Comparisons are vectorised only when they write floats.
-        torch.le(scores, limit.unsqueeze(1), out=scratch)
-        self._codes[rows].mul_(before.le_(limit)).addmv_(scratch, self._terms[columns])
-        before.copy_(lowest)
+        torch.le(scores, torch.from_numpy(limit[:, None]), out=scratch)
+        torch.from_numpy(codes).addmv_(scratch, self._terms[columns])
 
     def winners(self) -> Tensor:
         """Each point's best candidate, or -1 where that is in doubt."""
-        index = self._codes.long().sub_(self._candidates)
+        index = torch.from_numpy(self._codes).long().sub_(self._candidates)
         return index.masked_fill_(index >= self._candidates, -1)
 
 
@@ -86,13 +88,14 @@ class Sweep:
         row_count, column_count = len(self._left), len(self._right)
         height = min(row_count, max(_TILE_SIDE, _TILE_SIDE**2 // column_count))
         width = min(column_count, max(_TILE_SIDE, _TILE_SIDE**2 // row_count))
-        memory = self._left.new_empty(2, height * width)
+        tile, scratch = memory = self._left.new_empty(2, height * width)
         for top in range(0, row_count, height):
             rows = slice(top, min(top + height, row_count))
             for left in range(top if self._symmetric else 0, column_count, width):
                 columns = slice(left, min(left + width, column_count))
                 shape = (rows.stop - top, columns.stop - left)
-                tile, scratch = memory[:, : shape[0] * shape[1]].unflatten(1, shape)
+                if tile.shape != shape:
+                    tile, scratch = memory[:, : shape[0] * shape[1]].unflatten(1, shape)
                 # Autocast leaves a call with `out` alone.
                 torch.mm(self._left[rows], self._right[columns].T, out=tile)
                 yield rows, columns, tile, scratch
