@@ -5,9 +5,21 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 _INHERITED = object()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compile(function: Function) -> Function:
+    """Have `torch.compile` run this function as it is. What it calls may still be compiled."""
+    import torch
+
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 class Patches(ExitStack):
@@ -36,11 +48,13 @@ class Patches(ExitStack):
         wrapper after this closes.
         """
         from torch.compiler import is_compiling
+        from torch.jit._builtins import _get_builtin_table
 
         original = getattr(owner, name)
         closed = False
 
         @functools.wraps(original)
+        @never_compile
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or closed:
                 return original(*args, **kwargs)
@@ -51,6 +65,11 @@ class Patches(ExitStack):
             closed = True
 
         wrapper.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        # TorchScript knows its own operators by the identity of their Python functions.
+        operators = _get_builtin_table()
+        if id(original) in operators:
+            operators[id(wrapper)] = operators[id(original)]
+            self.callback(operators.pop, id(wrapper))
         self.replace(owner, name, wrapper)
         self.callback(close)
 

@@ -1,0 +1,136 @@
+"""Finds the few nodes whose derivative can be infinite or NaN while the loss is finite.
+
+A gradient that goes bad thousands of steps in can only be explained while backward still holds the
+operands. Hooking every node would double a step's time, so only these are hooked, and the way to
+them is remembered so that the graph need not be walked.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from stepdoctor.observe.graph import Graph, Node, op_of, saved
+from stepdoctor.observe.outlines import Position, positions_in
+
+_MOST_HOOKS = 48
+_MOST_ROUTES = 256
+
+_SINGULAR_AT_ZERO = frozenset({"sqrt", "rsqrt", "log", "log2", "log10", "reciprocal"})
+_SINGULAR = frozenset(
+    {"exp", "expm1", "log1p", "acos", "asin", "acosh", "atanh", "atan2", "angle", "logit", "erfinv"}
+    | {"xlogy", "lgamma", "digamma", "hypot", "logsumexp", "logaddexp", "cumprod", "std", "tan"}
+    | {"linalg_eigh", "linalg_eig", "linalg_svd", "linalg_cholesky_ex", "linalg_qr", "linalg_det"}
+)
+_CLAMPS = ("ClampBackward1", "ClampMinBackward0")
+SELECTIONS = frozenset({"where", "masked_fill", "index", "masked_select", "nan_to_num", "nansum"})
+"""These drop a bad number from the result, but pass it a zero gradient, and 0 * NaN is NaN."""
+_SPOILT_WHEN_DROPPED = frozenset(
+    {"pow", "mul", "div", "softmax", "log_softmax", "mse_loss", "smooth_l1_loss", "huber_loss"}
+    | {"binary_cross_entropy_with_logits", "var", "abs"}
+    | _SINGULAR_AT_ZERO
+)
+
+
+@dataclass
+class _Route:
+    steps: list[tuple[int, int, type]] = field(default_factory=list)
+    """From the root: an earlier step, which of its inputs to take, and the type of node there."""
+    hazards: list[tuple[int, Position]] = field(default_factory=list)
+    """Which steps arrive at a hazard."""
+
+
+def _is_kept_from_zero(node: Node | None) -> bool:
+    """It adds a constant or clamps from below, in a type that does not round an epsilon away."""
+    if node is None or node._input_metadata[0].dtype is torch.float16:
+        return False
+    op = op_of(node)
+    if op == "add":
+        return any(source is None for source, _ in node.next_functions)
+    floor = getattr(node, "_saved_min", None) if type(node).__name__ in _CLAMPS else None
+    return isinstance(floor, int | float) and floor > 0
+
+
+def _scales_by_constant(node: Node, sources: list[Node | None]) -> bool:
+    other = saved(node).get("other")
+    return sources[1:] in ([], [None]) and (other is None or other.dim() == 0)
+
+
+def is_hazard(node: Node, graph: Graph) -> bool:
+    op, sources = op_of(node), graph.edges[node]
+    if op in ("mul", "div") and _scales_by_constant(node, sources):
+        return False
+    if op in _SINGULAR or (op in _SPOILT_WHEN_DROPPED and selection_after(node, graph)):
+        return True
+    if op in _SINGULAR_AT_ZERO:
+        return not _is_kept_from_zero(sources[0])
+    if op == "div":
+        divisor = sources[1]
+        while divisor is not None and op_of(divisor) in ("sqrt", "expand"):
+            divisor = graph.edges[divisor][0]
+        return not _is_kept_from_zero(divisor)
+    if type(node).__name__ == "PowBackward0":
+        return bool(node._saved_exponent < 1) and not _is_kept_from_zero(sources[0])
+    return op == "pow" or (op == "linalg_vector_norm" and node._saved_ord < 1)
+
+
+def selection_after(node: Node, graph: Graph) -> Node | None:
+    for _ in range(4):
+        if node not in graph.parent:
+            return None
+        node = graph.parent[node][0]
+        if op_of(node) in SELECTIONS:
+            return node
+    return None
+
+
+class Hazards:
+    def __init__(self) -> None:
+        self._routes: dict[Hashable, _Route] = {}
+        self._ever_found = False
+
+    def find(self, root: Tensor, form: Hashable) -> list[tuple[Node, Position]]:
+        """The hazards under `root`. Graphs of the same `form` are probably alike."""
+        route = self._routes.get(form)
+        is_full = len(self._routes) >= _MOST_ROUTES
+        if route is None and is_full and not self._ever_found:
+            return []  # A graph that is never the same twice, and has never had one.
+        found = None if route is None else _follow(root.grad_fn, route)
+        if found is None:
+            route = _plan(Graph([root]))
+            self._ever_found |= bool(route.hazards)
+            if not is_full:
+                self._routes[form] = route
+            found = _follow(root.grad_fn, route)
+        return found or []
+
+
+def _plan(graph: Graph) -> _Route:
+    hazards = [node for node in graph.edges if is_hazard(node, graph)][:_MOST_HOOKS]
+    if not hazards:
+        return _Route()
+    route = _Route([(0, 0, type(graph.roots[0]))])
+    step_of = {graph.roots[0]: 0}
+    positions = positions_in(graph)
+    for hazard in hazards:
+        path = [hazard]
+        while path[-1] not in step_of:
+            path.append(graph.parent[path[-1]][0])
+        for node in reversed(path[:-1]):
+            consumer, index = graph.parent[node]
+            step_of[node] = len(route.steps)
+            route.steps.append((step_of[consumer], index, type(node)))
+        route.hazards.append((step_of[hazard], positions[hazard]))
+    return route
+
+
+def _follow(root: Node, route: _Route) -> list[tuple[Node, Position]] | None:
+    """The route's hazards in this graph, or None if the graph is different."""
+    visited: list[Node] = []
+    for earlier, index, kind in route.steps:
+        sources = visited[earlier].next_functions if visited else ((root, 0),)
+        if index >= len(sources) or type(sources[index][0]) is not kind:
+            return None
+        visited.append(sources[index][0])
+    return [(visited[step], position) for step, position in route.hazards]

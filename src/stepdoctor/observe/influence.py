@@ -1,0 +1,51 @@
+"""An experiment on the live graph: which rows of one value does a row of another depend on?"""
+
+import math
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from stepdoctor.facts import Influence, Value
+from stepdoctor.observe.graph import Graph, Node, is_python, op_of, raw_saved
+from stepdoctor.observe.recorder import Recorder
+
+
+def measure_influence(request: Influence, graph: Graph, recorder: Recorder) -> list[float] | None:
+    nodes = graph.in_order()
+
+    def index_of(value: Value) -> int | None:
+        made = [
+            i for i, node in enumerate(nodes) if recorder.maker_of(node._sequence_nr()) is value
+        ]
+        return made[-1] if made else None
+
+    first, last = index_of(request.source), index_of(request.output)
+    if first is None or last is None or recorder.has_tensor_hooks:
+        return None
+    if not all(map(_can_run_twice, nodes[first : last + 1])):
+        return None
+
+    output = request.output
+    shape = list(output.shape)
+    classes = shape.pop(request.class_dim)
+    seed = torch.zeros(
+        math.prod(shape), classes, dtype=getattr(torch, output.dtype), device=output.device
+    )
+    seed[request.row] = torch.linspace(-1, 1, classes, device=output.device)
+    seed = seed.view(*shape, classes).movedim(-1, request.class_dim)
+    with torch.autocast(seed.device.type, enabled=False):
+        (gradient,) = torch.autograd.grad(
+            [GradientEdge(nodes[last], 0)],
+            [GradientEdge(nodes[first], 0)],
+            [seed],
+            retain_graph=True,
+            allow_unused=True,
+        )
+    return None if gradient is None else gradient.float().norm(dim=-1).flatten().tolist()
+
+
+def _can_run_twice(node: Node) -> bool:
+    """Its backward runs nobody's Python code, and writes to nothing that it saved."""
+    is_hooked = any(raw.unpack_hook is not None for _, raw in raw_saved(node))
+    is_compiled = type(node).__name__ == "CppFunction"
+    return not (is_python(node) or is_hooked or is_compiled or "rnn" in op_of(node))

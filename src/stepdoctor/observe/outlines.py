@@ -1,0 +1,71 @@
+"""Finds the line of an autograd node in an untraced step, by aligning it with a traced one."""
+
+from difflib import SequenceMatcher
+from os.path import commonprefix
+
+from stepdoctor.facts import Value
+from stepdoctor.observe.graph import Graph, Node
+from stepdoctor.observe.recorder import Recorder
+
+_MOST_OUTLINES = 8
+_LONGEST_ALIGNMENT = 2_000
+
+Outline = tuple[str, ...]
+"""The names of a graph's nodes, in the order of their making."""
+Position = tuple[Outline, int]
+
+
+def positions_in(graph: Graph) -> dict[Node, Position]:
+    nodes = graph.in_order()
+    outline = tuple(type(node).__name__ for node in nodes)
+    return {node: (outline, index) for index, node in enumerate(nodes)}
+
+
+class Outlines:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._known: dict[Outline, list[Value | None]] = {}
+
+    def learn(self, graph: Graph) -> None:
+        nodes = graph.in_order()
+        outline = tuple(type(node).__name__ for node in nodes)
+        makers = [self._recorder.maker_of(node._sequence_nr()) for node in nodes]
+        earlier = self._known.pop(outline, [])
+        is_better = makers.count(None) <= earlier.count(None) or not earlier
+        self._known[outline] = makers if is_better else earlier
+        if len(self._known) > _MOST_OUTLINES:
+            del self._known[next(iter(self._known))]
+
+    def maker(self, node: Node, graph: Graph) -> Value | None:
+        """The call that made a node: as traced in this step, or else in an earlier one."""
+        return self._recorder.maker_of(node._sequence_nr()) or self.at(positions_in(graph)[node])
+
+    def at(self, position: Position) -> Value | None:
+        outline, index = position
+        if not self._known:
+            return None
+        if outline in self._known:
+            return self._known[outline][index]
+        nearest = max(self._known, key=lambda o: SequenceMatcher(None, o, outline).quick_ratio())
+        aligned = _align(outline, nearest, index)
+        return None if aligned is None else self._known[nearest][aligned]
+
+
+def _align(ours: Outline, theirs: Outline, index: int) -> int | None:
+    # Most differences are one loop that ran another number of times.
+    head = len(commonprefix([ours, theirs]))
+    tail = len(commonprefix([ours[head:][::-1], theirs[head:][::-1]]))
+    if index < head:
+        return index
+    if index >= len(ours) - tail:
+        return index + len(theirs) - len(ours)
+    start = max(0, index - _LONGEST_ALIGNMENT // 20)
+    around = ours[start : index + _LONGEST_ALIGNMENT // 20]
+    matcher = SequenceMatcher(None, around, theirs[:_LONGEST_ALIGNMENT], autojunk=False)
+    for at, there, size in matcher.get_matching_blocks():
+        if at <= index - start < at + size and size > 1:
+            return there + index - start - at
+    # A loop's extra turn has no partner of its own: take the turn with the same neighbours.
+    context = ours[max(0, index - 2) : index + 1]
+    matches = (i for i in range(len(theirs)) if theirs[max(0, i - 2) : i + 1] == context)
+    return next(matches, None)

@@ -1,0 +1,39 @@
+"""Turns running code into places."""
+
+import linecache
+from collections.abc import Iterable
+from itertools import islice
+from types import CodeType
+
+from stepdoctor.facts import Place, Stack
+from stepdoctor.facts.source import Source
+from stepdoctor.patching.frames import Call, user_frames
+
+
+class Places:
+    def __init__(self) -> None:
+        # By id, as hashing a code object reads all of it; each entry holds its code alive.
+        self._places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
+        self._sources: dict[str, Source] = {}
+
+    def place(self, code: CodeType, offset: int) -> Place:
+        known = self._places.get((id(code), offset))
+        if known is None:
+            line, end_line, *columns = next(islice(code.co_positions(), max(offset, 0) // 2, None))
+            line = line or code.co_firstlineno
+            file = code.co_filename
+            place = Place(file, line, end_line or line, columns[0], columns[1], self.source(file))
+            known = self._places[id(code), offset] = place, code
+        return known[0]
+
+    def source(self, file: str) -> Source:
+        if file not in self._sources:
+            linecache.checkcache(file)
+            self._sources[file] = Source(linecache.getlines(file))
+        return self._sources[file]
+
+    def stack(self, calls: Iterable[Call]) -> Stack:
+        return tuple([self.place(*call) for call in calls])
+
+    def here(self, limit: int = 8) -> Stack:
+        return self.stack(user_frames(limit))

@@ -1,0 +1,211 @@
+"""Listens to optimizers and schedulers."""
+
+import math
+import sys
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from stepdoctor.facts import Gradients, Step, ZeroGrad
+from stepdoctor.observe.bad_numbers import BadNumbers
+from stepdoctor.observe.census import Census
+from stepdoctor.observe.clock import Clock
+from stepdoctor.observe.history import History
+from stepdoctor.observe.reader import Reader
+from stepdoctor.observe.registry import parameters_of
+from stepdoctor.observe.scene import Scene
+from stepdoctor.patching.patches import never_compile
+
+_PART = "updates"
+
+
+@dataclass(slots=True)
+class _Update:
+    frame: int
+    """The id of the frame that runs it: if it raises, no hook says that it is over."""
+    has_closure: bool
+    is_inspected: bool
+    gradients: Gradients | None = None
+
+
+class Updates:
+    def __init__(
+        self,
+        scene: Scene,
+        clock: Clock,
+        census: Census,
+        bad_numbers: BadNumbers,
+        history: History,
+        reader: Reader,
+    ) -> None:
+        self._scene = scene
+        self._clock = clock
+        self._census = census
+        self._bad_numbers = bad_numbers
+        self._history = history
+        self._reader = reader
+        self._update: _Update | None = None
+        self.latest: dict[object, Step] = {}
+        """By optimizer record, for the latest few."""
+
+        for register, work in (
+            (register_optimizer_step_pre_hook, self._before),
+            (register_optimizer_step_post_hook, self._after),
+        ):
+            scene.patches.callback(register(self._hook(work)).remove)
+        scene.listen(_PART, torch.optim.Optimizer, "__init__", after=self._built)
+        scene.listen(_PART, torch.optim.Optimizer, "zero_grad", self._cleared, opaque=True)
+        scene.listen(_PART, nn.Module, "zero_grad", self._cleared, opaque=True)
+        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+            scene.listen(_PART, kind, "__init__", after=self._scheduled)
+
+    def _hook(self, work: Any) -> Any:
+        scene = self._scene
+
+        @never_compile
+        def hook(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and scene.is_listening():
+                scene.run(_PART, work, optimizer, args, kwargs, sys._getframe(1))
+
+        return hook
+
+    @property
+    def in_closure(self) -> bool:
+        return self._update is not None and self._is_running()
+
+    def _is_running(self) -> bool:
+        """Is the open update still on the stack? If it raised, close it."""
+        assert self._update is not None
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if id(frame) == self._update.frame and "pre_hook" in frame.f_code.co_varnames:
+                return True
+            frame = frame.f_back
+        self._close()
+        return False
+
+    def _close(self) -> None:
+        if self._update and not self._update.has_closure:
+            self._scene.pauses -= 1
+        self._update = None
+
+    def _built(self, args: Any, kwargs: Any, result: None) -> None:
+        record = self._scene.registry.optimizer(args[0], self._scene.places.here())
+        self._bad_numbers.start_afresh()
+        self._scene.notice(("optimizer", record.place, self._scene.step > 0), steps=2)
+
+    def _scheduled(self, args: Any, kwargs: Any, result: None) -> None:
+        optimizer = args[0].optimizer
+        record = self._scene.registry.optimizers.get(getattr(optimizer, "optimizer", optimizer))
+        if record is not None:
+            record.scheduler = type(args[0]).__name__
+            record.scheduler_born = self._scene.places.here()
+
+    def _cleared(self, args: Any, kwargs: Any) -> None:
+        scene, owner = self._scene, args[0]
+        is_optimizer = isinstance(owner, torch.optim.Optimizer)
+        if is_optimizer and self._clock.leader is None:
+            scene.registry.optimizer(owner)
+            self._clock.clearings += 1
+        if scene.traced and self._clock.is_inspecting:
+            tensors = parameters_of(owner) if is_optimizer else owner.parameters()
+            weights = [scene.registry.weight(tensor) for tensor in tensors]
+            scene.emit("zero_grad", ZeroGrad(scene.step, scene.places.here(), weights))
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any, frame: FrameType) -> None:
+        if self._update is not None:
+            # A frame's id may be reused by the very next update.
+            if id(frame) != self._update.frame and self._is_running():
+                return  # One optimizer inside another.
+            self._close()
+        scene = self._scene
+        record = scene.registry.optimizer(optimizer)
+        self._clock.before_update(record)
+        has_closure = (args[1] if len(args) > 1 else kwargs.get("closure")) is not None
+        is_inspected = record.steps < 3 or (
+            scene.inspected and not self._clock.is_repeating(record)
+        )
+        update = self._update = _Update(id(frame), has_closure, is_inspected)
+        scene.pauses += not has_closure
+        if is_inspected:
+            scene.registry.refresh(optimizer)
+            self._census.compare(parameters_of(optimizer) if record.steps == 0 else ())
+        if not has_closure:
+            update.gradients = self._read_gradients(optimizer, update)
+
+    def _read_gradients(self, optimizer: Any, update: _Update) -> Gradients | None:
+        scene = self._scene
+        record = scene.registry.optimizer(optimizer)
+        is_leader = record is self._clock.leader
+        if update.is_inspected:
+            silent_before = sum(w.silent_since is not None for w in record.weights)
+            gradients = self._census.before_update(record, parameters_of(optimizer), scene.step)
+            if is_leader:
+                self._history.current.gradient_norm = math.hypot(*filter(None, gradients.values()))
+            if list(gradients.values()).count(0) > silent_before and record.steps:
+                scene.trace_ahead()  # Only a trace can tell what has just killed them.
+            return gradients
+        if self._census.has_silent(record):
+            self._census.glance(record, parameters_of(optimizer), scene.step)
+        if is_leader and self._history.wants_gradient_norm:
+            self._sample_gradient_norm(optimizer)
+        return None
+
+    def _sample_gradient_norm(self, optimizer: Any) -> None:
+        gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+        plain = [g for g in gradients if type(g) is torch.Tensor and g.layout is torch.strided]
+        if plain and len(plain) == len(gradients) and not any(g.requires_grad for g in plain):
+            point = self._history.current
+
+            def note(norms: list[float]) -> None:
+                point.gradient_norm = math.hypot(*norms)
+
+            self._reader.later(list(torch._foreach_norm(plain)), note)
+
+    def _after(self, optimizer: Any, args: Any, kwargs: Any, frame: FrameType) -> None:
+        update = self._update
+        if update is None or update.frame != id(frame):
+            return
+        self._close()
+        scene = self._scene
+        record = scene.registry.optimizer(optimizer)
+        if update.has_closure:
+            update.gradients = self._read_gradients(optimizer, update)
+        rate = _learning_rate(optimizer)
+        step = Step(scene.step, scene.places.here(2), record, rate, update.gradients)
+        # A fused optimizer is called even when the scaler wants the step skipped.
+        is_fused_with_scaler = getattr(optimizer, "found_inf", None) is not None
+        self._bad_numbers.after_update(record, was_skipped=is_fused_with_scaler)
+        if update.gradients is not None:
+            tensors = parameters_of(optimizer)
+            self._census.compare(tensors)
+            step.left = self._census.gradients(tensors)
+            for weight, norm in step.left.items():
+                weight.gradient = norm
+            bad = not all(math.isfinite(norm or 0) for norm in update.gradients.values())
+            self._bad_numbers.check_weights(record, step.stack, bad)
+            scene.registry.survey()
+        record.steps += 1
+        if record.steps == 1:
+            scene.notice(("first update", step.place), steps=2)
+            if len(self.latest) > 16:
+                del self.latest[next(iter(self.latest))]
+        self.latest[record] = step
+        if record is self._clock.leader:
+            self._history.current.learning_rate = rate
+        scene.emit("step", step)
+        self._clock.after_update(record)
+
+
+def _learning_rate(optimizer: torch.optim.Optimizer) -> float | None:
+    """The largest of the groups'. One kept in a tensor is not read: it may be on a GPU."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return max([rate for rate in rates if isinstance(rate, float | int)], default=None)

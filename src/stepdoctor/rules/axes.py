@@ -1,0 +1,210 @@
+"""Follows one axis of a tensor, such as the batch, through the calls that come after it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from stepdoctor.facts import Value
+from stepdoctor.facts.lineage import COPIES, PERMUTES, RESHAPES, ancestors, parameters_behind
+from stepdoctor.rules.terms import applies_weights, loss_calls
+
+RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+_REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "logsumexp", "var", "std"})
+_BROADCASTS = frozenset({"add", "sub", "mul", "div", "where", "masked_fill", "expand", "expand_as"})
+_KEEPS_LEADING = (
+    "conv",
+    "pool",
+    "interpolate",
+    "pad",
+    "linear",
+    "embedding",
+    "chunk",
+    "split",
+    "cat",
+)
+_REORDERS = frozenset({"einsum", "gather", "index_select", "cdist", "sort", "flip", "roll", "mm"})
+_RESHAPES = RESHAPES | {"squeeze", "unsqueeze"}
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int
+    dim: int | None
+    """None once a reshape has spread it over several dimensions."""
+    inner: int = 1
+    """How many consecutive indices of `dim` belong to one of its positions; when `dim` is None,
+    how many consecutive elements."""
+    scrambled_by: Value | None = None
+    dropped: bool = False
+    """It was summed over, or one position of it was picked."""
+
+
+def follow(start: Value, dim: int, end: Value) -> dict[Value, Axis]:
+    """Where `start`'s dimension lies in each value between it and `end`, as far as is known."""
+    axes = {start: Axis(start.shape[dim], dim % len(start.shape))}
+    later = ancestors(end, lambda value: value.serial > start.serial)
+    for value in sorted(later, key=lambda value: value.serial):
+        sources = [source for source in dict.fromkeys(value.inputs) if source in axes]
+        moved = {_through(value, source, axes[source]) for source in sources}
+        if len(moved) > 1:
+            moved = {axis for axis in moved if axis is None or not axis.dropped}
+        if len(moved) == 1 and value is not start and (axis := moved.pop()):
+            axes[value] = axis
+    return axes
+
+
+def _through(value: Value, source: Value, axis: Axis) -> Axis | None:
+    if axis.dropped:
+        return axis
+    if value.op in _RESHAPES:
+        return _reshaped(value, source, axis)
+    if axis.dim is None:
+        return axis if value.shape == source.shape and value.op not in PERMUTES else None
+    dim = _new_dim(value, source, axis.dim)
+    if dim == _DROPPED:
+        return replace(axis, dim=None, dropped=True)
+    fits = dim is not None and dim < len(value.shape) and value.shape[dim] == source.shape[axis.dim]
+    return replace(axis, dim=dim) if fits else None
+
+
+def _reshaped(value: Value, source: Value, axis: Axis) -> Axis | None:
+    if value.numel != source.numel or not value.numel:
+        return None
+    stride = axis.inner * (1 if axis.dim is None else math.prod(source.shape[axis.dim + 1 :]))
+    for dim, size in enumerate(value.shape):
+        below = math.prod(value.shape[dim + 1 :])
+        if stride % below == 0 and (below * size) % (stride * axis.size) == 0:
+            return Axis(axis.size, dim, stride // below)
+    return Axis(axis.size, None, stride, axis.scrambled_by or value)
+
+
+_DROPPED = -1
+
+
+def _new_dim(value: Value, source: Value, dim: int) -> int | None:
+    op, rank = value.op, len(source.shape)
+    if op in PERMUTES:
+        order = _permutation(value, rank)
+        return order.index(dim) if order else None
+    if op == "getitem":
+        return _indexed(value.arg(1), rank, dim) if source is value.arg(0) else None
+    if op in _REDUCTIONS and len(value.inputs) == 1:
+        return _reduced(value, rank, dim)
+    if op in RECURRENT and source is value.arg(0) and value.output:
+        return _DROPPED if dim == time_dim(value) else 1
+    if op in ("matmul", "bmm", "mm"):
+        summed = rank - 1 if source is value.arg(0) else rank - 2
+        return (
+            None
+            if dim == summed or min(len(v.shape) for v in value.inputs) < 2
+            else dim + len(value.shape) - rank
+        )
+    if op == "stack":
+        new = value.arg(1, "dim", 0)
+        return dim + (new % (rank + 1) <= dim) if isinstance(new, int) else None
+    if op in _BROADCASTS:
+        return dim + len(value.shape) - rank
+    if op == "linear" and dim == rank - 1:
+        return None
+    is_first = source is value.inputs[0] or op in ("cat", "scaled_dot_product_attention")
+    if op in RECURRENT or op == "multi_head_attention_forward":
+        return dim if is_first and not value.output else None
+    keeps_leading = is_first and any(word in op for word in _KEEPS_LEADING)
+    return dim if keeps_leading or (value.shape == source.shape and op not in _REORDERS) else None
+
+
+def _permutation(value: Value, rank: int) -> list[int] | None:
+    order = list(range(rank))
+    given = value.args[1:] or tuple(value.kwargs.values())
+    dims = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
+    if not all(isinstance(dim, int) for dim in dims) or not rank:
+        return None
+    dims = [dim % rank for dim in dims]
+    if value.op in ("t", "T"):
+        return order[::-1]
+    if value.op == "permute":
+        return dims
+    if value.op == "movedim":
+        order.insert(dims[1], order.pop(dims[0]))
+        return order
+    first, second = dims or (rank - 2, rank - 1)
+    order[first], order[second] = second, first
+    return order
+
+
+def _indexed(index: object, rank: int, dim: int) -> int | None:
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if not all(part is None or part is ... or isinstance(part, int | slice) for part in parts):
+        return None
+    given = sum(isinstance(part, int | slice) for part in parts)
+    at = parts.index(...) if ... in parts else len(parts)
+    parts[at : at + 1] = [slice(None)] * (rank - given)
+    old = new = 0
+    for part in parts:
+        if part is not None and old == dim:
+            return _DROPPED if isinstance(part, int) else new
+        old += part is not None
+        new += not isinstance(part, int)
+    return None
+
+
+def reduced_dims(value: Value, rank: int, position: int = 1) -> list[int]:
+    """The dimensions that a reduction runs over."""
+    given = value.kwargs.get("dim", value.kwargs.get("axis", value.arg(position)))
+    dims = given if isinstance(given, tuple) else (given,)
+    if not rank or not dims or not all(type(dim) is int for dim in dims):
+        return list(range(rank))
+    return [dim % rank for dim in dims]
+
+
+def _reduced(value: Value, rank: int, dim: int) -> int:
+    dims = reduced_dims(value, rank)
+    if dim in dims:
+        return _DROPPED
+    return dim if len(value.shape) == rank else dim - sum(other < dim for other in dims)
+
+
+def time_dim(call: Value) -> int | None:
+    """The dimension of its first input that a recurrent or attention call runs along."""
+    if not call.inputs or len(call.inputs[0].shape) != 3:
+        return None
+    if call.op in RECURRENT:
+        return int(call.arg(8) is True)
+    return 0 if call.op == "multi_head_attention_forward" else None
+
+
+def as_drawn(value: Value) -> Value:
+    """A batch as it was delivered or picked from the data, before it was reshaped or rescaled."""
+    while value.loader is None and value.inputs and value.inputs[0].step == value.step:
+        source = value.inputs[0]
+        is_rescaled = value.op in _BROADCASTS and value.shape == source.shape
+        is_narrowed = value.op == "getitem" and _indexed(value.arg(1), len(source.shape), 0) == 0
+        is_narrowed = is_narrowed and value.shape[:1] == source.shape[:1]
+        if not (value.op in _RESHAPES | PERMUTES | COPIES or is_rescaled or is_narrowed):
+            break
+        value = source
+    return value
+
+
+def batches_in(loss: Value) -> list[Value]:
+    """The data that enter the model, as they were drawn."""
+    entries = (value.inputs[0] for value in ancestors(loss) if applies_weights(value))
+    data = [entry for entry in entries if not entry.tracked and not entry.weight][:8]
+    drawn = (as_drawn(entry) for entry in data if not parameters_behind(entry))
+    return [batch for batch in dict.fromkeys(drawn) if len(batch.shape) > 1 and batch.shape[0] > 1]
+
+
+def has_samples_first(batch: Value) -> bool:
+    """It is certain that its first dimension runs over samples."""
+    if batch.loader:
+        return batch.shape[0] == batch.loader.batch_size != batch.shape[1]
+    rows = batch.operand(1) if batch.op == "getitem" else None
+    is_random = rows and any(v.op in ("randperm", "randint") for v in ancestors(rows))
+    return bool(rows and is_random and rows.shape == batch.shape[:1])
+
+
+def predictions_in(loss: Value) -> list[tuple[Value, Value | None]]:
+    """(prediction, target) for each of torch's losses; or else the last layer's output."""
+    if calls := loss_calls(loss):
+        return [(call.inputs[0], call.operand(1, "target")) for call in calls]
+    layers = [value for value in ancestors(loss) if value.tracked and applies_weights(value)]
+    return [(max(layers, key=lambda value: value.serial), None)] if layers else []

@@ -1,0 +1,77 @@
+"""Answers "where did this value leave the graph", and words the answer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stepdoctor.facts import Place, Value
+from stepdoctor.facts.lineage import ancestors
+from stepdoctor.rules.wording import defined_at
+
+_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "bool", "isclose", "heaviside"})
+_CHOICES = frozenset({"argmax", "argmin", "argsort", "max", "min", "topk", "sort", "multinomial"})
+_TO_PYTHON = frozenset({"item", "float_of", "int_of", "tolist", "numpy", "array"})
+_REWRAPS = frozenset({"tensor", "as_tensor", "new_tensor", "alias"})
+
+
+@dataclass
+class Cut:
+    value: Value
+    place: Place | None
+    how: str
+    """Completes "the graph ends here: ..."."""
+    fix: str
+
+
+def cuts_behind(start: Value) -> Iterator[Value]:
+    """The calls where a value on its way to `start` left the graph, nearest first."""
+    lineage = list(ancestors(start))
+    yield from (value for value in lineage if value.is_cut)
+    # A number that went through Python or NumPy comes back with no link but our best guess.
+    for value in lineage:
+        if value.likely_from is not None and (value.weight or value.numel == 1):
+            yield from (v for v in ancestors(value.likely_from) if v.is_cut)
+
+
+def is_without_gradients(cut: Value) -> bool:
+    return not cut.grad_enabled and cut.op not in ("detach", "data")
+
+
+def explain(cut: Value) -> Cut:
+    place = defined_at(cut)
+    subject = place.receiver("the tensor") if place and not cut.by_library else "the tensor"
+    subject = subject.removesuffix(".clone()").removesuffix(".cpu()")
+    if cut.function == "checkpoint":
+        place = next((p for p in cut.stack if "checkpoint" in p.code), place)
+        how = "a reentrant checkpoint tracks nothing when none of its inputs requires a gradient"
+        return Cut(cut, place, how, "pass `use_reentrant=False` to `checkpoint`")
+    if is_without_gradients(cut):
+        switches = (p.enclosing(r"no_grad|inference_mode|grad_enabled") for p in cut.stack)
+        switch = next(filter(None, switches), None)
+        how = f"it ran under {switch.code if switch else 'no_grad'}, which records no graph"
+        fix = "compute what the loss needs with gradients on; keep no_grad for evaluation"
+        return Cut(cut, switch or place, how, fix)
+    if cut.op == "autograd.grad":
+        how = "without create_graph, the gradient that autograd.grad returns is a constant"
+        return Cut(cut, place, how, "pass `create_graph=True` to `torch.autograd.grad`")
+    if cut.op == "grad":
+        how = "a `.grad` is a constant"
+        fix = "take the gradient with `torch.autograd.grad(..., create_graph=True)`"
+    elif cut.op in ("detach", "data"):
+        how = f"{'.data' if cut.op == 'data' else 'detach()'} gives a constant"
+        fix = f"use `{subject}` itself, in torch calls only; detach just the copy that you log"
+    elif cut.op in _TO_PYTHON:
+        how = "a Python or NumPy number has no graph"
+        fix = f"compute with the tensor `{subject}`; keep .item() and .numpy() for logging"
+    elif cut.op in _REWRAPS:
+        how = "wrapping it in a new tensor starts a new graph, whatever requires_grad says"
+        fix = "use the tensor as it is; join several with `torch.stack`, not `torch.tensor`"
+    elif cut.op in _COMPARISONS:
+        how = "a comparison or threshold is not differentiable"
+        fix = "train on the soft values, and threshold only for the metric"
+    elif cut.op in _CHOICES:
+        how = f"the indices from {cut.op} are not differentiable"
+        fix = "train on the scores or their softmax, or use `F.gumbel_softmax(..., hard=True)`"
+    else:
+        how = f"{cut.op} gives {cut.dtype}, which is not differentiable"
+        fix = "keep the value in floating point, or use a straight-through estimator"
+    return Cut(cut, place, how, fix)

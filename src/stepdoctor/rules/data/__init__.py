@@ -1,0 +1,1 @@
+"""Batches and labels that teach the wrong thing."""

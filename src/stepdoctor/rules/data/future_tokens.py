@@ -1,0 +1,84 @@
+"""A model that predicts the next token can see that token.
+
+## What it finds
+
+Labels that are the input shifted by one, where a prediction depends on the input at the next
+position: attention with no causal mask or the wrong one, a bidirectional RNN, a convolution that is
+padded on both sides. The dependence is measured, with one extra backward pass that leaves no mark.
+
+## Why it matters
+
+The training loss falls to nearly zero by copying. Generation, where the next token is not there, is
+nonsense.
+
+## Example
+
+```diff
+ embed, mix, head = nn.Embedding(9, 8), nn.MultiheadAttention(8, 2, batch_first=True), nn.Linear(8, 9)
+ optimizer = torch.optim.Adam(nn.ModuleList([embed, mix, head]).parameters())
+ for step in range(4):
+     text = torch.randint(9, (8, 11))
+     h = embed(text[:, :-1])
+-    h, _ = mix(h, h, h)  # found here
++    h, _ = mix(h, h, h, attn_mask=nn.Transformer.generate_square_subsequent_mask(10))
+     update(F.cross_entropy(head(h).flatten(0, 1), text[:, 1:].flatten()))
+```
+
+## Lookalikes
+
+Masked language models and taggers are quiet, as their labels are not the next token.
+"""
+
+from stepdoctor.facts import Backward, Value
+from stepdoctor.facts.lineage import ancestors
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.sequences import influence_on, is_two_way, mixers_in, tasks_in
+
+_LEAK = 1e-3
+
+
+class FutureTokens(Rule):
+    def __init__(self) -> None:
+        self._tries = 0
+
+    def on_loss(self, backward: Backward) -> Says:
+        if backward.root is None or self._tries >= 2:
+            return
+        self._tries += 1
+        for task in [task for task in tasks_in(backward.root) if task.offset == 1][:1]:
+            mixers = mixers_in(task)
+            # Batch norm lets every position nudge every other, which is no leak to speak of.
+            if not mixers or any(value.op == "batch_norm" for value in ancestors(task.call)):
+                continue
+            influence = yield from influence_on(task)
+            two_way = next(filter(is_two_way, mixers), None)
+            if influence and influence[2] > _LEAK * influence[1] > 0:
+                measured = f"a prediction depends on the next input token, {influence[2] / influence[1]:.0%} as strongly as on its own"
+            elif two_way:
+                measured = "the layer is bidirectional, so each position is told of all later ones"
+            else:
+                self._tries += bool(influence and influence[0])
+                continue
+            culprit = two_way or next((call for call in mixers if not _has_mask(call)), mixers[0])
+            yield Diagnosis(
+                "error",
+                culprit.place,
+                "the model can see the future token that it is asked to predict",
+                "later positions leak in here",
+                [f"all {task.pairs} labels compared are the next input token", measured],
+                "make the layer one-directional"
+                if two_way
+                else "pad on the left only"
+                if culprit.op == "conv1d"
+                else "pass a causal mask that blocks later positions, such as `nn.Transformer.generate_square_subsequent_mask(length)`",
+                [(task.call.place, "predicts the next token")],
+            )
+
+
+def _has_mask(call: Value) -> bool:
+    if call.op == "softmax":
+        return call.inputs[0].low is not None and call.inputs[0].low < -1e3
+    return bool(call.kwargs.get("attn_mask") or call.kwargs.get("is_causal")) or call.op in (
+        "lstm",
+        "gru",
+    )

@@ -1,0 +1,225 @@
+"""Training sees the same batches again and again, where new ones were meant.
+
+## What it finds
+
+A global generator that is reseeded during training, after which the same batch is drawn; a loader
+that is restarted for every batch; a generator that is seeded afresh for each draw; and loader
+workers that all deliver the same batch.
+
+## Why it matters
+
+The model is trained on a small part of the data, or of the noise, and overfits it.
+
+## Example
+
+```diff
+ for step in range(12):
+     rows = torch.randint(32, (4,))
+     update(F.cross_entropy(model(x[rows]), y[rows]))
+     if step % 3 == 2:
+-        torch.manual_seed(7)  # found here
+-        preview = model(torch.randn(2, 8))
++        preview = model(torch.randn(2, 8, generator=torch.Generator().manual_seed(7)))
+```
+
+## Lookalikes
+
+Full-batch training, epochs in a fixed order and reused rollouts are quiet. So is seeding with the
+epoch's number, inside `fork_rng`, or before each new model.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from stepdoctor.facts import Batch, Loader, Place, Reseed, Step, Trace, TraceAhead, Value, outermost
+from stepdoctor.facts.lineage import ancestors
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+_RANDOM = frozenset(
+    {
+        "rand",
+        "randn",
+        "randint",
+        "randperm",
+        "multinomial",
+        "randn_like",
+        "rand_like",
+        "normal",
+        "poisson",
+        "bernoulli",
+    }
+)
+
+
+@dataclass
+class _Draw:
+    """The data of one traced step."""
+
+    step: int
+    digests: tuple[object, ...]
+    random_call: Value | None
+    loader: Loader | None
+    is_picked: bool
+    """Built anew from Python or NumPy, or picked by index."""
+    states: dict[str, int]
+
+
+class RepeatedBatches(Rule):
+    def __init__(self) -> None:
+        self._reseeds: Counter[object] = Counter()
+        self._last_reseed_step: dict[object, int] = {}
+        self._awaited: Reseed | None = None
+        self._after_reseed: dict[object, _Draw] = {}
+        self._recent: deque[_Draw] = deque(maxlen=3)
+        self._batches: dict[Loader, list[Batch]] = {}
+
+    def on_step(self, step: Step) -> None:
+        if step.optimizer.steps == 1 and step.step > 2:  # A new model may see the old batches.
+            self._after_reseed.clear()
+            self._reseeds.clear()
+
+    def on_reseed(self, reseed: Reseed) -> Says:
+        key = reseed.place, reseed.generator, reseed.seed
+        if len(self._reseeds) > 64 or self._last_reseed_step.get(key) == reseed.step:
+            return
+        self._last_reseed_step[key] = reseed.step
+        self._reseeds[key] += 1
+        if 2 <= self._reseeds[key] <= 3:
+            self._awaited = (
+                reseed if self._awaited is None or reseed.generator == "torch" else self._awaited
+            )
+            yield TraceAhead()
+
+    def on_trace(self, trace: Trace) -> Says:
+        draw = _draw_in(trace)
+        reseed, self._awaited = self._awaited, None
+        if draw is None:
+            return
+        self._recent.append(draw)
+        if reseed is not None:
+            key = reseed.place, reseed.generator, reseed.seed
+            earlier = self._after_reseed.setdefault(key, draw)
+            if (
+                earlier is not draw
+                and earlier.digests == draw.digests
+                and self._is_drawn_with(reseed, draw, earlier)
+            ):
+                yield Diagnosis(
+                    "warning",
+                    outermost(reseed.stack)
+                    if reseed.place and "seed" not in reseed.place.text
+                    else reseed.place,
+                    "reseeding rewinds the global generator, so training repeats the same batches",
+                    f"seeds {reseed.generator} with {reseed.seed} each time",
+                    [
+                        f"steps {earlier.step} and {draw.step} each followed this call, and had identical data"
+                    ],
+                    "seed once, at the start; for fixed samples, use a `torch.Generator` of their own, or `torch.random.fork_rng()`",
+                    [(place, "called from here") for place in reseed.stack[1:2]],
+                    step=earlier.step,
+                )
+        elif (
+            trace.step == 2
+            and len(self._recent) == 3
+            and not any(n > 1 for n in self._reseeds.values())
+        ):
+            yield from self._judge_first_steps(draw)
+
+    def _is_drawn_with(self, reseed: Reseed, draw: _Draw, earlier: _Draw) -> bool:
+        """Training takes its batches from the generator that was reseeded."""
+        if draw.states.get(reseed.generator) != earlier.states.get(reseed.generator):
+            return False
+        if reseed.generator == "torch":
+            return draw.random_call is not None or bool(draw.loader and draw.loader.shuffled)
+        states = {other.states.get(reseed.generator) for other in self._recent}
+        return (
+            draw.loader is None
+            and (len(states) > 1 or draw.step == earlier.step + 1)
+            and draw.is_picked
+        )
+
+    def _judge_first_steps(self, draw: _Draw) -> Says:
+        if len({other.digests for other in self._recent}) > 1:
+            return
+        place: Place | None
+        if draw.random_call and all(other.random_call for other in self._recent):
+            place, label = draw.random_call.place, "draws the same numbers each time"
+            fix = "create and seed the generator once, outside the loop"
+        elif (
+            draw.loader
+            and draw.loader.epochs >= 3
+            and _is_cut_short(self._batches.get(draw.loader, []))
+        ):
+            place, label = (
+                self._batches[draw.loader][-1].place,
+                "restarts the loader, and takes its first batch",
+            )
+            fix = "loop over the loader, or call `iter(loader)` once and `next` on that"
+        else:
+            return
+        evidence = "steps 0, 1 and 2 had identical data"
+        yield Diagnosis(
+            "warning", place, "every step trains on the same batch", label, [evidence], fix, step=0
+        )
+
+    def on_batch(self, batch: Batch) -> Says:
+        if batch.loader not in self._batches and len(self._batches) > 16:
+            return
+        seen = self._batches.setdefault(batch.loader, [])
+        seen.append(batch)
+        workers = batch.loader.workers
+        if workers > 1 and batch.index == min(workers + 1, 5) and len(seen) > batch.index:
+            digests = [other.digest for other in seen[-batch.index - 1 :]]
+            if (
+                None not in digests
+                and digests[0] == digests[1]
+                and (len(set(digests)) > 1 or workers > 5)
+            ):
+                yield Diagnosis(
+                    "warning",
+                    batch.loader.place,
+                    "every worker of this loader delivers the same batches",
+                    f"{workers} workers, each with a copy of the data set",
+                    ["its first two batches are identical"],
+                    "split the work, or seed the data set's generator, by `torch.utils.data.get_worker_info()`",
+                )
+
+
+def _is_cut_short(batches: list[Batch]) -> bool:
+    """Only first batches were ever taken, and by `next(iter(...))`, not by a loop that ran out."""
+    return bool(batches) and all(
+        b.index == 0 and b.place and "next(" in b.place.code for b in batches
+    )
+
+
+def _draw_in(trace: Trace) -> _Draw | None:
+    root = next((backward.root for backward in trace.backwards if backward.root), None)
+    if root is None:
+        return None
+    lineage = list(ancestors(root))
+    digests = tuple(
+        v.measures["digest"]
+        for v in lineage
+        if v.measures.get("digest") is not None and not v.callers and not _follows_weights(v)
+    )
+    fresh = [value for value in lineage if value.step == trace.step]
+    is_picked = any(
+        v.op in ("from_numpy", "tensor", "stack")
+        or (v.op == "getitem" and not isinstance(v.arg(1), slice))
+        for v in fresh
+        if not v.tracked
+    )
+    random_call = next(
+        (v for v in fresh if v.op in _RANDOM and not v.callers and (v.is_float or v.numel >= 4)),
+        None,
+    )
+    loader = next((value.loader for value in fresh if value.loader), None)
+    return (
+        _Draw(trace.step, digests, random_call, loader, is_picked, trace.random_states)
+        if digests
+        else None
+    )
+
+
+def _follows_weights(value: Value) -> bool:
+    return any(other.weight for other in ancestors(value))

@@ -1,0 +1,1 @@
+"""Tensors on the wrong device, or no device at all."""

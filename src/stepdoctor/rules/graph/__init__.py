@@ -1,0 +1,1 @@
+"""Faults in the autograd graph: cuts, dead ends and reuse."""

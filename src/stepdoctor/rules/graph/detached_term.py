@@ -1,0 +1,235 @@
+"""One term of the loss is cut from the graph, so it trains nothing.
+
+## What it finds
+
+A term that is computed from trainable weights and added to the loss after it has left the graph:
+a penalty on `weight.data`, a gradient taken without `create_graph`, an `.item()`, a term under
+`no_grad`. Also a term whose gradient goes only to weights that the next update does not hold, as
+when a generator is trained on a detached sample.
+
+## Why it matters
+
+The term shows in the printed loss and has no effect on training.
+
+## Example
+
+```diff
+ for step in range(10):
+-    penalty = model[0].weight.data.abs().sum()  # found here
++    penalty = model[0].weight.abs().sum()
+     update(F.cross_entropy(model(x), y) + 0.01 * penalty)
+```
+
+## Lookalikes
+
+Detached targets, weights and baselines are quiet, and so are straight-through sums such as
+`soft + (hard - soft).detach()`, and terms with a coefficient of zero.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from stepdoctor.facts import Backward, Place, Review, Step, Trace, Value, Weight
+from stepdoctor.facts.lineage import ancestors, graph_of, parameters_behind, weights_behind
+from stepdoctor.rules.cuts import cuts_behind, explain
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import Term, terms_of
+from stepdoctor.rules.wording import names, number
+
+_MOST_TERMS = 24
+
+
+@dataclass
+class _Misdirected:
+    """A term that passes a cut, and whose gradient may be going where no update follows."""
+
+    cut: Value
+    term: Term
+    site: Place | None
+    reaches: set[Weight]
+    loses: list[Weight]
+    missed_by: list[Step] = field(default_factory=list)
+    was_applied: bool = False
+
+
+class DetachedTerm(Rule):
+    explains = ("not-in-optimizer",)
+
+    def __init__(self) -> None:
+        self._numbers: dict[Place | None, tuple[int, float, dict[Place | None, float]]] = {}
+        self._misdirected: dict[object, _Misdirected] = {}
+        self._sites_since_update: set[Place | None] = set()
+        self._has_updated = False
+
+    def on_trace(self, trace: Trace) -> Says:
+        for backward in trace.backwards[:4]:
+            if backward.root is None or not backward.root.tracked:
+                continue
+            terms, sums = terms_of(backward.root)
+            for term in terms[:_MOST_TERMS]:
+                if cut := _cut_of_constant(term, terms):
+                    yield _constant(cut, term.joined_by, term.value.high, backward)
+                    break
+            else:
+                yield from self._find_python_numbers(trace, backward, terms, sums)
+
+    def _find_python_numbers(
+        self, trace: Trace, backward: Backward, terms: list[Term], sums: list[Value]
+    ) -> Says:
+        """An added number that keeps in proportion to an `.item()`, step after step, is that item."""
+        assert backward.root is not None
+        added = [(s, n) for s in sums for n in s.args[:2] if isinstance(n, float) and s.numel == 1]
+        added += [
+            (term.joined_by, term.value.high)
+            for term in terms
+            if term.joined_by and term.value.high is not None and term.value.numel == 1
+            if not _trains_something(term.value)
+        ]
+        in_graph = set(graph_of(backward.root)) if added else set()
+        for joint, amount in added[:_MOST_TERMS]:
+            escapes = [
+                value
+                for value in trace.values
+                if value.op in ("item", "float_of") and value.high and value.serial < joint.serial
+                if value.inputs[0] not in in_graph and not value.inputs[0].backpropagated
+            ]
+            totals: dict[Place | None, float] = {}
+            for escape in escapes:
+                totals[escape.place] = totals.get(escape.place, 0.0) + (escape.high or 0.0)
+            step, before, totals_before = self._numbers.get(joint.place, (trace.step, amount, {}))
+            self._numbers[joint.place] = trace.step, amount, totals
+            if step == trace.step or math.isclose(before, amount, rel_tol=1e-5):
+                continue
+            for escape in escapes:
+                then = totals_before.get(escape.place)
+                if then and math.isclose(
+                    amount * then, before * totals[escape.place], rel_tol=1e-6
+                ):
+                    if cut := next(filter(_loses_weights, cuts_behind(escape)), None):
+                        yield _constant(cut, joint, amount, backward)
+                        return
+
+    def on_backward(self, backward: Backward) -> None:
+        if self._has_updated:
+            self._sites_since_update, self._has_updated = set(), False
+        self._sites_since_update.add(backward.place)
+        if backward.root is None:
+            return
+        for term in terms_of(backward.root)[0][:_MOST_TERMS]:
+            reaches = {w for w in weights_behind(term.value) if w.is_parameter}
+            for cut in cuts_behind(term.value) if reaches and term.joined_by else ():
+                loses = [w for w in parameters_behind(cut) if w.optimized and w not in reaches]
+                if loses and cut.is_float:
+                    suspect = _Misdirected(cut, term, backward.place, reaches, loses)
+                    self._misdirected.setdefault(
+                        (backward.place, cut.place, term.value.place), suspect
+                    )
+                    break
+
+    def on_step(self, step: Step) -> None:
+        self._has_updated = True
+        for suspect in self._misdirected.values():
+            if not suspect.was_applied and suspect.site in self._sites_since_update:
+                suspect.was_applied = not suspect.reaches.isdisjoint(step.optimizer.weights)
+                if len(suspect.missed_by) < 4 and suspect.loses[0] in step.optimizer.weights:
+                    suspect.missed_by.append(step)
+
+    def on_review(self, review: Review) -> Says:
+        for suspect in self._misdirected.values():
+            if len(suspect.missed_by) >= 3 and not suspect.was_applied:
+                why, step = explain(suspect.cut), suspect.missed_by[0]
+                yield Diagnosis(
+                    "warning",
+                    why.place,
+                    f"this term gives no gradient to what `{step.optimizer.name}` updates",
+                    "the graph ends here",
+                    [
+                        why.how,
+                        f"it is computed from {names(suspect.loses)}, but its gradient goes only to"
+                        f" {names(sorted(suspect.reaches, key=lambda w: w.name))},"
+                        " which no update after this backward call holds",
+                    ],
+                    why.fix,
+                    [(suspect.site, "backward"), (step.place, "updates without that term")],
+                    step=suspect.cut.step,
+                )
+
+
+def _trains_something(value: Value) -> bool:
+    leaves = (v for v in graph_of(value) if v.weight or v.op == "unknown")
+    return any(
+        not v.weight
+        or v.weight.is_parameter
+        or v.weight.optimized
+        or v.weight.moved
+        or v.op == "weight"
+        for v in leaves
+    )
+
+
+def _loses_weights(cut: Value) -> bool:
+    is_from_last_step = any(source.backpropagated for source in cut.inputs if source.numel == 1)
+    return not is_from_last_step and any(
+        w.trainable and (w.optimized or w.moved) for w in parameters_behind(cut)
+    )
+
+
+def _cut_of_constant(term: Term, terms: list[Term]) -> Value | None:
+    value = term.value
+    if term.joined_by is None or value.is_zero or _trains_something(value):
+        return None
+    # Element by element, a constant is more likely a target or a baseline than a term.
+    is_reduced = any(
+        v.op in ("sum", "mean", "norm") and not v.tracked
+        for v in ancestors(value, lambda v: not v.is_cut)
+    )
+    if value.numel > 1 and not (term.sign > 0 and is_reduced):
+        return None
+    lineage = set(ancestors(value))
+    if term.joined_by in lineage or any(_is_straight_through(other, terms) for other in terms):
+        return None
+    for cut in cuts_behind(value):
+        came_by_numpy = any(
+            v.likely_from and v.likely_from.op in ("numpy", "array", "tolist") for v in lineage
+        )
+        if (
+            (cut in lineage or came_by_numpy)
+            and cut.step >= term.joined_by.step
+            and _loses_weights(cut)
+        ):
+            return cut
+    return None
+
+
+def _is_straight_through(constant: Term, terms: list[Term]) -> bool:
+    """It is there to cancel the value of a term whose gradient is wanted."""
+    if constant.value.tracked:
+        return False
+    cuts = [v for v in ancestors(constant.value, lambda v: not v.is_cut) if v.is_cut]
+    for inner in (
+        t for cut in cuts if cut.op in ("detach", "data") for t in terms_of(cut.inputs[0])[0]
+    ):
+        sign = inner.sign * constant.sign
+        if any(other.value is inner.value and other.sign == -sign for other in terms):
+            return True
+    return False
+
+
+def _constant(
+    cut: Value, joint: Value | None, amount: float | None, backward: Backward
+) -> Diagnosis:
+    why = explain(cut)
+    return Diagnosis(
+        "warning",
+        why.place,
+        "a term of the loss is a constant, and trains nothing",
+        "the graph ends here",
+        [
+            why.how,
+            f"the term is {number(amount)} in a loss of {number(backward.loss)}. It is computed from"
+            f" {names(parameters_behind(cut))}, and gives them no gradient",
+        ],
+        why.fix,
+        [(joint.place if joint else None, "added to the loss here")],
+        step=backward.step,
+    )

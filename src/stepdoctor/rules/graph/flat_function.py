@@ -1,0 +1,64 @@
+"""A function whose slope is zero everywhere stops the gradient.
+
+## What it finds
+
+Weights whose gradient is exactly zero in every step because the loss depends on them only through
+`round`, `floor`, `ceil`, `sign`, or a softmax over a dimension of size one.
+
+## Why it matters
+
+The graph is whole and nothing is raised, but everything before that call stays as it was built.
+
+## Example
+
+```diff
+ for step in range(10):
+     code = model[0](x)
+-    code = code.round()  # found here
++    code = code + (code.round() - code).detach()
+     update(F.cross_entropy(model[2](code), y))
+```
+
+## Lookalikes
+
+Straight-through estimators are quiet, and so is any weight that has a gradient by another path.
+"""
+
+from stepdoctor.facts import Backward, Review
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.standing import Killers, silence
+from stepdoctor.rules.wording import names, written_at
+
+_STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide"})
+
+
+class FlatFunction(Rule):
+    def __init__(self) -> None:
+        self._killers = Killers()
+
+    def on_backward(self, backward: Backward) -> None:
+        self._killers.note(backward)
+
+    def on_review(self, review: Review) -> Says:
+        for killer, weights in self._killers.lasting(review.step):
+            if killer.op in _STEPS or killer.kwargs.get("rounding_mode"):
+                problem = f"{killer.op} is not differentiable: its slope is zero everywhere"
+                fix = f"use a straight-through estimator, `z + (z.{killer.op}() - z).detach()`, or a smooth stand-in"
+            elif "softmax" in killer.op and killer.low == killer.high and not killer.by_library:
+                problem = (
+                    f"{killer.op} runs over a dimension of size 1, so it is always {killer.high:g}"
+                )
+                fix = "take it over the dimension that holds the alternatives; for one score, use a sigmoid"
+            else:
+                continue
+            since, measured = silence(weights, review.step)
+            yield Diagnosis(
+                "error",
+                written_at(killer),
+                f"no gradient gets through this {killer.op}",
+                "a gradient arrives here, and zeros leave",
+                [problem, f"{names(weights)} had {measured}"],
+                fix,
+                step=since,
+                count=weights[0].steps_measured,
+            )

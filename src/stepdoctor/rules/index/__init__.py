@@ -1,0 +1,1 @@
+"""Indices that are out of range."""

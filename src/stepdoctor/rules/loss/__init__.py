@@ -1,0 +1,1 @@
+"""Losses that are given the wrong thing, or can't work."""

@@ -1,0 +1,132 @@
+"""A column meets a vector in the loss, so every prediction is compared with every target.
+
+## What it finds
+
+Shapes such as (N, 1) and (N,) that broadcast to (N, N) in one of torch's losses, or in arithmetic
+whose result is then averaged into the loss.
+
+## Why it matters
+
+The loss is still one number, and it still falls. But the best answer to it is the batch's mean, so
+that is what the model learns.
+
+## Example
+
+```diff
+ for step in range(10):
+     estimate = model(x)[:, :1]
+-    update((estimate - x.sum(1)).square().mean())  # found here
++    update((estimate.squeeze(1) - x.sum(1)).square().mean())
+```
+
+## Lookalikes
+
+Pairwise losses are quiet when they say so: with `[:, None]`, `unsqueeze` or `.T` on the same line,
+with both sides taken from one tensor, or with a result that is masked, weighted by another matrix
+or reduced along one dimension.
+"""
+
+import re
+
+from stepdoctor.facts import Backward, Value
+from stepdoctor.facts.lineage import REARRANGES, consumers, source_of
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import LOSSES
+from stepdoctor.rules.wording import argument
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "where", "minimum", "maximum"})
+_ON_PURPOSE = re.compile(r"None|unsqueeze|newaxis|\.T\b|\.t\(\)|\.(view|reshape)\(")
+_MATRIX_WORK = REARRANGES - {"float", "to", "detach", "clone"} | {
+    "matmul",
+    "triu",
+    "tril",
+    "masked_fill",
+    "softmax",
+    "log_softmax",
+    "diag",
+    "linear",
+}
+
+
+class LossBroadcast(Rule):
+    def on_loss(self, backward: Backward) -> Says:
+        if backward.root is None:
+            return
+        users = consumers(backward.root)
+        for value in sorted(users, key=lambda v: v.serial):
+            pair = _outer_pair(value)
+            if pair is None or value.step < backward.step - 1:
+                continue
+            if value.op in LOSSES or (
+                _looks_accidental(value, pair) and _is_only_averaged(value, users)
+            ):
+                yield _diagnose(value, pair)
+                return
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    return tuple(map(max, (1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second))
+
+
+def _outer_pair(value: Value) -> tuple[Value, Value] | None:
+    """Two operands with the same numbers of elements that are laid out across each other."""
+    if value.op not in _ARITHMETIC | LOSSES or value.op in (
+        "cross_entropy",
+        "nll_loss",
+        "ctc_loss",
+    ):
+        return None
+    first, second = value.operand(0, "input"), value.operand(1, "target")
+    if first is None or second is None or first.shape == second.shape or first.numel < 2:
+        return None
+    sizes = [[size for size in operand.shape if size > 1] for operand in (first, second)]
+    is_crossed = [size for size in _broadcast(first.shape, second.shape) if size > 1] != sizes[0]
+    is_implicit = len(first.shape) != len(second.shape) or value.op in LOSSES
+    return (first, second) if sizes[0] == sizes[1] and is_crossed and is_implicit else None
+
+
+def _looks_accidental(value: Value, pair: tuple[Value, Value]) -> bool:
+    if value.by_library or value.place is None or source_of(pair[0]) is source_of(pair[1]):
+        return False
+    return not _ON_PURPOSE.search(value.place.code)
+
+
+def _is_only_averaged(start: Value, users: dict[Value, list[Value]]) -> bool:
+    """Nothing that follows treats the result as the matrix that it is."""
+    chain = [start]
+    for value in chain:
+        for user in users[value]:
+            others = [v for v in user.inputs if v.shape == start.shape and v not in chain]
+            if user.op in _MATRIX_WORK or not all(_comes_from_crossing(other) for other in others):
+                return False
+            if user.shape == start.shape and user not in chain:
+                chain.append(user)
+            elif user.numel > 1 and user not in chain:
+                return False
+    return True
+
+
+def _comes_from_crossing(value: Value) -> bool:
+    """Another result of the same slip, as in PPO's two surrogate terms."""
+    pair = _outer_pair(value)
+    return pair is not None and _looks_accidental(value, pair)
+
+
+def _diagnose(value: Value, pair: tuple[Value, Value]) -> Diagnosis:
+    written = [
+        argument(value, position, name) for position, name in enumerate(("the first", "the second"))
+    ]
+    longer = int(len(pair[1].shape) > len(pair[0].shape))
+    return Diagnosis(
+        "warning",
+        value.place,
+        f"shapes {pair[0].shape} and {pair[1].shape} broadcast to {_broadcast(pair[0].shape, pair[1].shape)} in the loss",
+        "pairs every sample with every other",
+        [
+            f"`{name}` has shape {operand.shape}"
+            for name, operand in zip(written, pair, strict=True)
+        ],
+        f"give both one shape: squeeze the extra dimension of `{written[longer]}`",
+        [(source_of(pair[longer]).place, f"has shape {pair[longer].shape}")],
+    )

@@ -1,0 +1,57 @@
+"""`binary_cross_entropy` is given numbers outside [0, 1].
+
+## What it finds
+
+The line that made an input or a target that is no probability: raw scores with no sigmoid, a sum of
+probabilities, labels of -1 or 255.
+
+## Why it matters
+
+On a CPU the error names no value. On a GPU it is a device-side assert that kills the process.
+
+## Example
+
+```diff
+-chance = model(x).sigmoid().sum(1)  # found here
++chance = model(x).sigmoid().mean(1)
+ update(F.binary_cross_entropy(chance, (y > 1).float()))
+```
+
+## Lookalikes
+
+None: torch itself refuses the call. A NaN fails the same check, and is traced to its own origin.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.facts.lineage import source_of
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import applies_weights
+from stepdoctor.rules.wording import argument, called, extent, written_at
+
+
+class NotAProbability(Rule):
+    def on_crash(self, crash: Crash) -> Says:
+        call = crash.call
+        if call is None or call.op != "binary_cross_entropy":
+            return
+        for position, given in enumerate(call.inputs[:2]):
+            if given.low is None or given.high is None or (given.low >= 0 and given.high <= 1):
+                continue
+            source, role = source_of(given), ("input", "target")[position]
+            is_raw = position == 0 and applies_weights(source)
+            if position:
+                fix = "scale the targets to [0, 1]"
+            elif is_raw:
+                fix = "these are logits: use `binary_cross_entropy_with_logits` or `nn.BCEWithLogitsLoss`"
+            else:
+                fix = "combine probabilities in a way that stays in range, such as a mean, a maximum or `1 - (1 - p).prod()`"
+            yield Diagnosis(
+                "error",
+                call.place if is_raw or source.op == "unknown" else written_at(source),
+                f"the {role} of binary_cross_entropy is not a probability between 0 and 1",
+                "expects probabilities" if is_raw else f"{called(source)} leaves the range",
+                [f"`{argument(call, position, role)}` runs {extent(given)}"],
+                fix,
+                [(call.place, "fails here"), (written_at(source), "made here")],
+            )
+            return

@@ -1,0 +1,76 @@
+"""A gradient penalty takes its norm over the wrong dimensions.
+
+## What it finds
+
+The gradient of a critic, from `torch.autograd.grad`, whose norm is pushed towards a constant but is
+not one number for each sample: it runs over the channels alone, or over the whole batch.
+
+## Why it matters
+
+With `norm(dim=1)` on images, each pixel is pushed to a slope of one, so the critic's real slope is
+the square root of the number of pixels.
+
+## Example
+
+```diff
+ for step in range(10):
+     images = x.view(32, 2, 4).clone().requires_grad_()
+     (slope,) = torch.autograd.grad(model(images.flatten(1))[:, 0].sum(), images, create_graph=True)
+-    length = slope.norm(dim=1)  # found here
++    length = slope.flatten(1).norm(dim=1)
+     update((length - 1).square().mean())
+```
+
+## Lookalikes
+
+An eikonal loss, where the network gives one value for each point and the norm is per point, is quiet.
+"""
+
+from stepdoctor.facts import Backward, Value
+from stepdoctor.facts.lineage import REARRANGES, graph_of, source_of
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+_NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm"})
+
+
+class PenaltyNorm(Rule):
+    def on_loss(self, backward: Backward) -> Says:
+        for gap in graph_of(backward.root) if backward.root else ():
+            if gap.op not in ("sub", "rsub") or len(gap.inputs) != 1:
+                continue
+            norm = _norm_behind(gap.inputs[0])
+            gradient = (
+                source_of(norm.inputs[0], REARRANGES | {"pow", "square", "mul", "add"})
+                if norm
+                else None
+            )
+            if (
+                norm is None
+                or gradient is None
+                or gradient.op != "autograd.grad"
+                or len(gradient.shape) < 2
+            ):
+                continue
+            samples = gradient.shape[0]
+            scores = source_of(gradient.inputs[0], frozenset({"sum", "mean"}))
+            if norm.numel not in (samples, scores.numel) and scores.shape[:1] == (samples,):
+                yield Diagnosis(
+                    "warning",
+                    norm.place,
+                    "the penalty's norm is not taken per sample",
+                    f"gives shape {norm.shape} for {samples} samples",
+                    [
+                        f"the gradient has shape {gradient.shape}; every dim but the first belongs in the norm"
+                    ],
+                    "flatten first, `.flatten(1).norm(dim=1)`; or use `stepdoctor.losses.gradient_penalty`",
+                    [(gradient.place, "the critic's gradient")],
+                )
+
+
+def _norm_behind(length: Value) -> Value | None:
+    """The call that reduces a norm's dimensions, whether torch's norm or a sum under a root."""
+    if length.op in _NORMS:
+        return length
+    is_root = length.op == "sqrt" or (length.op == "pow" and length.arg(1) == 0.5)
+    total = source_of(length.inputs[0], frozenset({"add", "clamp"})) if is_root else length
+    return total if is_root and total.op == "sum" else None

@@ -1,0 +1,112 @@
+"""A softmax runs over the batch, or over another dimension than the loss's classes.
+
+## What it finds
+
+A `log_softmax` whose dimension is not the one that `nll_loss` or `ctc_loss` takes for the classes;
+and any softmax over the samples whose result goes on into each sample's prediction.
+
+## Why it matters
+
+The samples of a batch compete with each other, so a prediction depends on what else is in its
+batch, and accuracy changes with the batch size.
+
+## Example
+
+```diff
+ for step in range(10):
+-    scores = F.log_softmax(model(x), dim=0)  # found here
++    scores = F.log_softmax(model(x), dim=1)
+     update(F.nll_loss(scores, y))
+```
+
+## Lookalikes
+
+Attention over the instances of one bag, the column-wise half of a contrastive loss, and softmax
+weights on per-sample losses are quiet.
+"""
+
+from stepdoctor.facts import Backward, Value
+from stepdoctor.facts.lineage import graph_of, source_of
+from stepdoctor.rules.axes import batches_in, follow, has_samples_first
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import loss_calls
+from stepdoctor.rules.wording import written_at
+
+
+class SoftmaxDimension(Rule):
+    explains = ("wrong-loss-input",)
+
+    def on_loss(self, backward: Backward) -> Says:
+        if backward.root is None:
+            return
+        for call in loss_calls(backward.root)[:4]:
+            prediction = call.inputs[0]
+            if diagnosis := _against_classes(call, prediction) or _over_samples(call, prediction):
+                yield diagnosis
+
+
+def _dim_of(softmax: Value) -> int | None:
+    dim, rank = softmax.arg(1, "dim"), len(softmax.shape)
+    if dim is None:  # torch's choice when none is given.
+        dim = 0 if rank in (0, 1, 3) else 1
+    return dim % rank if isinstance(dim, int) and rank else None
+
+
+def _against_classes(call: Value, prediction: Value) -> Diagnosis | None:
+    softmax = source_of(prediction)
+    classes = {"nll_loss": 1, "ctc_loss": 2}.get(call.op)
+    dim = _dim_of(softmax) if softmax.op == "log_softmax" else None
+    if classes is None or dim is None or len(prediction.shape) <= classes:
+        return None
+    axis = follow(softmax, dim, prediction).get(prediction)
+    if (
+        axis is None
+        or axis.dim in (None, classes)
+        or classes in prediction.measures.get("log_probabilities", ())
+    ):
+        return None
+    size = prediction.shape[classes]
+    right = next(
+        (d for d, length in enumerate(softmax.shape) if length == size and d != dim), classes
+    )
+    return Diagnosis(
+        "error",
+        written_at(softmax),
+        f"log_softmax runs over dim {dim}, not over the classes",
+        f"normalises the {softmax.shape[dim]} of shape {softmax.shape}",
+        [
+            f"{call.op} takes the axis of size {size} for the classes, and the probabilities along it do not sum to 1"
+        ],
+        f"pass `dim={right}`",
+        [(call.place, f"{size} classes")],
+    )
+
+
+def _over_samples(call: Value, prediction: Value) -> Diagnosis | None:
+    softmaxes = [
+        v for v in graph_of(prediction) if v.op in ("softmax", "log_softmax") and not v.by_library
+    ]
+    for batch in batches_in(prediction)[:2] if softmaxes else ():
+        one_row_each = len(prediction.shape) <= 2 and prediction.shape[:1] == batch.shape[:1]
+        if not (has_samples_first(batch) or one_row_each):
+            continue
+        axes = follow(batch, 0, prediction)
+        for softmax in softmaxes:
+            axis, dim = axes.get(softmax), _dim_of(softmax)
+            # A single list of scores is ranked against itself on purpose.
+            if axis is None or dim is None or axis.dim != dim or softmax.numel == axis.size:
+                continue
+            end = follow(softmax, dim, prediction).get(prediction)
+            if end is not None and end.dim == 0:
+                return Diagnosis(
+                    "warning",
+                    written_at(softmax),
+                    f"{softmax.op} runs over dim {dim}, which is the batch",
+                    f"normalises across {axis.size} samples",
+                    [
+                        f"its input has shape {softmax.shape}; each sample's result depends on the other samples"
+                    ],
+                    "pass the `dim` of the classes, or of the positions that attention chooses among",
+                    [(call.place, "takes one prediction for each sample")],
+                )
+    return None

@@ -1,0 +1,1 @@
+"""Dropout and batch norm in the wrong mode."""

@@ -1,0 +1,1 @@
+"""NaN, infinity, overflow and lost precision."""

@@ -1,0 +1,59 @@
+"""Adam and its kin divide by zero when the weights are float16.
+
+## What it finds
+
+float16 weights that turn NaN or infinite in an update by an optimizer whose `eps` is too small for
+float16.
+
+## Why it matters
+
+The optimizer keeps its state in the weights' dtype. In float16 both the squared gradient and an
+`eps` of 1e-8 round to zero, so the first update divides by zero.
+
+## Example
+
+```diff
+-model.half()  # found here
+ for step in range(5):
+     update(F.cross_entropy(model(x.to(model[0].weight.dtype)).float(), y))
+```
+
+## Lookalikes
+
+float32 weights under autocast are quiet, and so is bfloat16, which has float32's range.
+"""
+
+from stepdoctor.facts import BadNumber
+from stepdoctor.findings.ledger import EVERYTHING_LATER
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import names, number
+
+_SMALLEST_HALF = 6e-8
+
+
+class HalfOptimizer(Rule):
+    explains = ("non-finite", "divergence", "lost-to-rounding", EVERYTHING_LATER)
+
+    def on_bad_number(self, bad: BadNumber) -> Says:
+        halves = [weight for weight in bad.weights if weight.dtype == "float16"]
+        eps = bad.optimizer.options.get("eps") if bad.optimizer else None
+        if (
+            bad.phase == "update"
+            and halves
+            and bad.optimizer
+            and eps is not None
+            and eps < _SMALLEST_HALF
+        ):
+            yield Diagnosis(
+                "error",
+                halves[0].cast_at or bad.optimizer.place,
+                f"{bad.optimizer.kind} divides by zero on float16 weights",
+                "makes the weights, and so the optimizer's state, float16",
+                [
+                    f"eps is {number(eps)}, which rounds to 0 in float16, as small squared gradients do",
+                    f"{names(halves)} turned NaN or infinite in the update",
+                ],
+                "keep the weights in float32 and use `torch.autocast` with a `GradScaler`; or use bfloat16",
+                [(bad.optimizer.place, "divides by sqrt(v) + eps")],
+                step=bad.step,
+            )

@@ -1,0 +1,96 @@
+"""What every rule is made of."""
+
+import inspect
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from stepdoctor.facts import Influence, Place, TraceAhead
+from stepdoctor.findings import Severity
+
+TOPICS = {
+    "loss": "Backward: a traced backward call is about to run, and its graph is alive",
+    "bad_loss": "Backward: the loss is NaN or infinite; comes before the search for its origin",
+    "backward": "Backward: a backward call has run",
+    "step": "Step: an optimizer has made an update",
+    "zero_grad": "ZeroGrad",
+    "clip": "Clip",
+    "mode_switch": "ModeSwitch",
+    "reseed": "Reseed",
+    "batch": "Batch",
+    "trace": "Trace: a traced step has ended",
+    "bad_number": "BadNumber",
+    "survivors": "Survivors",
+    "crash": "Crash",
+    "unexplained_crash": "Crash: no rule had anything to say of it",
+    "review": "Review: what the rule yields replaces what it yielded at the last review",
+}
+"""A rule hears of a topic by having a method `on_<topic>`, which takes the fact named here."""
+
+EXAMPLE_SETUP = """\
+import copy
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+x, y = torch.randn(32, 8), torch.randint(4, (32,))
+model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+def update(loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+"""What the example in a rule's docstring may take for granted."""
+
+_EXAMPLE_KEY = (
+    "`-` marks the broken lines and `+` the repair. `model` is a small classifier, `x` and `y`"
+    " are a batch, and `update(loss)` calls `zero_grad`, `backward` and `step`."
+)
+
+
+@dataclass
+class Diagnosis:
+    """A finding, as a rule words it."""
+
+    severity: Severity
+    place: Place | None
+    message: str
+    label: str
+    evidence: Sequence[str]
+    fix: str
+    related: Sequence[tuple[Place | None, str]] = ()
+    step: int | None = None
+    """When it began, if not in the current step."""
+    count: int = 1
+
+
+Says = Generator[Diagnosis | TraceAhead | Influence, Any, None]
+
+
+class Rule:
+    """Its name is its file's, its family its folder's, and its documentation its docstring."""
+
+    name: ClassVar[str]
+    family: ClassVar[str]
+    summary: ClassVar[str]
+    doc: ClassVar[str]
+    explains: ClassVar[tuple[str, ...]] = ()
+    """Rules whose findings are consequences of this one's, and so are not told beside it."""
+
+    def __init_subclass__(cls) -> None:
+        family, file = ["", *cls.__module__.split(".")][-2:]
+        cls.family, cls.name = family, file.replace("_", "-")
+        cls.doc = inspect.cleandoc(sys.modules[cls.__module__].__doc__ or "")
+        cls.doc = cls.doc.replace("## Example\n", f"## Example\n\n{_EXAMPLE_KEY}\n")
+        cls.summary = cls.doc.partition("\n")[0]
+        if unknown := [topic for topic in cls.topics() if topic not in TOPICS]:
+            raise TypeError(f"{cls.__name__}.on_{unknown[0]} names no topic: {', '.join(TOPICS)}")
+
+    @classmethod
+    def topics(cls) -> list[str]:
+        return [name.removeprefix("on_") for name in dir(cls) if name.startswith("on_")]

@@ -1,0 +1,1 @@
+"""Wrong shapes and dtypes, and samples that mix."""

@@ -1,0 +1,72 @@
+"""`backward` is given a gradient of the wrong shape, or none for a loss that is not a scalar.
+
+## What it finds
+
+The cause of "Mismatch in shape: grad_output[0]" and of "grad can be implicitly created only for
+scalar outputs".
+
+## Why it matters
+
+The argument is not an option but the gradient to start from. Under `DataParallel` a loss comes back
+with one entry for each card, and the workaround for that breaks as soon as the loss is reduced.
+
+## Example
+
+```diff
+ loss = F.cross_entropy(model(x), y)
+-loss.backward(torch.ones(2))  # found here
++loss.backward()
+```
+
+## Lookalikes
+
+A vector-Jacobian product, with a gradient of the output's shape, is quiet.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import made_at
+
+
+class BackwardArgument(Rule):
+    def on_crash(self, crash: Crash) -> Says:
+        call = crash.call
+        if call is None or call.op != "backward":
+            return
+        loss, seed = call.inputs[0], call.operand(1)
+        name = (
+            crash.place.receiver("loss")
+            if crash.place and ".backward" in crash.place.code
+            else "loss"
+        )
+        related = [(made_at(loss), f"has shape {loss.shape}")]
+        if "only for scalar outputs" in crash.message:
+            yield Diagnosis(
+                "error",
+                crash.place,
+                f"backward needs a scalar, and `{name}` has shape {loss.shape}",
+                "not reduced",
+                [
+                    f"it holds {loss.numel} numbers, as with `reduction='none'` or one loss for each replica"
+                ],
+                f"call `{name}.mean().backward()`",
+                related,
+            )
+        elif seed is not None and seed.shape != loss.shape:
+            is_scalar = loss.numel == 1
+            yield Diagnosis(
+                "error",
+                crash.place,
+                f"backward is given a gradient of shape {seed.shape} for "
+                + (
+                    "a loss that is already a scalar"
+                    if is_scalar
+                    else f"an output of shape {loss.shape}"
+                ),
+                "the shapes must be equal",
+                [f"`{name}` has shape {loss.shape}"],
+                f"call `{name}.backward()` with no argument"
+                if is_scalar
+                else f"pass `torch.ones_like({name})`, or reduce it to a scalar",
+                [*related, (made_at(seed), f"has shape {seed.shape}")],
+            )

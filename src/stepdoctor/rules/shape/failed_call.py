@@ -1,0 +1,64 @@
+"""A torch call failed in a way that no other rule knows.
+
+## What it finds
+
+The failing call's tensors: the shape, dtype, device and origin of each.
+
+## Why it matters
+
+Those are the first things that anyone would ask for, and the traceback has none of them.
+
+## Example
+
+```diff
+-torch.cat([model(x), x[:16]], dim=1)  # found here
++torch.cat([model(x), x], dim=1)
+```
+
+## Lookalikes
+
+An exception that the script catches is quiet, and so is one that has nothing to do with torch.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import describe, made_at, rerun
+
+_MOST_TENSORS = 4
+
+
+class FailedCall(Rule):
+    def on_unexplained_crash(self, crash: Crash) -> Says:
+        if not crash.in_torch or crash.place is None:
+            return
+        call = crash.call
+        tensors = list(call.inputs[:_MOST_TENSORS]) if call else []
+        evidence = [f"tensor {index}: {describe(value)}" for index, value in enumerate(tensors, 1)]
+        if crash.usual and [v.shape for v in crash.usual.inputs[:_MOST_TENSORS]] != [
+            v.shape for v in tensors
+        ]:
+            shapes = ", ".join(str(value.shape) for value in crash.usual.inputs[:_MOST_TENSORS])
+            evidence.append(f"in step {crash.usual.step} the same call worked, on shapes {shapes}")
+        is_unsure = any(value.measures.get("stale") for value in tensors) or (call and not tensors)
+        fix = (
+            "check each tensor at the line where it was made"
+            if tensors
+            else "check this call's arguments"
+        )
+        yield Diagnosis(
+            "error",
+            crash.place,
+            f"{crash.kind}: {crash.message.strip().partition(chr(10))[0][:200]}",
+            f"{call.op} fails here" if call else "fails here",
+            evidence,
+            fix
+            + (
+                f". For all their shapes at the failure, use {rerun(crash.step)}"
+                if is_unsure and crash.step > 2
+                else ""
+            ),
+            [
+                (made_at(value), f"tensor {index}, of shape {value.shape}")
+                for index, value in enumerate(tensors, 1)
+            ],
+        )

@@ -1,0 +1,104 @@
+"""A `view` or `reshape` is used where a transpose is needed, and mixes the samples of a batch.
+
+## What it finds
+
+A reshape that spreads the batch dimension over others, and gives a new dimension of the batch's
+size to the next layer. Also predictions and labels that are flattened in different orders.
+
+## Why it matters
+
+The shapes fit, so nothing is raised. But each row now holds pieces of other samples, and is trained
+on a label that is not theirs.
+
+## Example
+
+```diff
+ rnn = nn.GRU(2, 4, bidirectional=True, batch_first=True)
+ optimizer.add_param_group({"params": rnn.parameters()})
+ for step in range(10):
+     _, last = rnn(x.view(32, 4, 2))
+-    update(F.cross_entropy(model(last.view(32, 8)), y))  # found here
++    update(F.cross_entropy(model(last.transpose(0, 1).reshape(32, 8)), y))
+```
+
+## Lookalikes
+
+Folding heads, time steps or crops into the batch and back is quiet, as is grouping samples in pairs.
+"""
+
+import math
+
+from stepdoctor.facts import Backward, Value
+from stepdoctor.facts.lineage import RESHAPES, ancestors
+from stepdoctor.rules.axes import Axis, as_drawn, batches_in, follow, predictions_in
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import applies_weights
+
+
+class SamplesMixed(Rule):
+    def on_loss(self, backward: Backward) -> Says:
+        for prediction, target in predictions_in(backward.root)[:2] if backward.root else ():
+            labels = as_drawn(target) if target else prediction
+            for batch in batches_in(prediction)[:2]:
+                if labels.shape[:1] != batch.shape[:1]:
+                    continue
+                axes = follow(batch, 0, prediction)
+                used = [v.inputs[0] for v in ancestors(prediction) if applies_weights(v)] + [
+                    prediction
+                ]
+                for axis in filter(None, map(axes.get, used)):
+                    if axis.scrambled_by and _has_false_batch(axis.scrambled_by, axis.size):
+                        yield _scrambled(axis.scrambled_by, axes[axis.scrambled_by.inputs[0]])
+                        return
+                if target and (
+                    found := _misaligned(prediction, axes.get(prediction), labels, target)
+                ):
+                    yield found
+
+
+def _has_false_batch(view: Value, size: int) -> bool:
+    """It has a dimension of the batch's size that was none of its input's."""
+
+    def strides(shape: tuple[int, ...]) -> set[int]:
+        return {math.prod(shape[dim + 1 :]) for dim, length in enumerate(shape) if length == size}
+
+    return bool(strides(view.shape) - strides(view.inputs[0].shape)) and not view.by_library
+
+
+def _scrambled(view: Value, before: Axis) -> Diagnosis:
+    wanted = view.shape.index(before.size)
+    return Diagnosis(
+        "warning",
+        view.place,
+        f"this {view.op} mixes the samples of a batch",
+        f"{view.inputs[0].shape} becomes {view.shape}",
+        [
+            f"the {before.size} samples lie along dim {before.dim}; a {view.op} keeps the order in memory, so each new row holds pieces of other samples"
+        ],
+        f"move the batch first, with `.transpose({wanted}, {before.dim})` or `permute`, and then reshape",
+    )
+
+
+def _misaligned(
+    prediction: Value, axis: Axis | None, labels: Value, target: Value
+) -> Diagnosis | None:
+    if (
+        axis is None
+        or axis.dim != 0
+        or len(labels.shape) != 2
+        or labels.shape[0] == labels.shape[1]
+    ):
+        return None
+    theirs = follow(labels, 0, target).get(target)
+    view = next((v for v in ancestors(prediction) if v.op in RESHAPES), None)
+    if theirs is None or theirs.dim != 0 or theirs.inner == axis.inner or view is None:
+        return None
+    return Diagnosis(
+        "warning",
+        view.place,
+        "predictions and labels are flattened in different orders, which mixes the samples",
+        f"{view.inputs[0].shape} becomes {view.shape}",
+        [f"the labels had shape {labels.shape}, so each prediction meets another sample's label"],
+        "transpose one of them, so that both have the batch first, before the view",
+        [(target.place, "the labels are flattened here")],
+    )

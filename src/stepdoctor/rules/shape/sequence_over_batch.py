@@ -1,0 +1,64 @@
+"""A recurrent or attention layer runs along the batch instead of along time.
+
+## What it finds
+
+An LSTM, GRU, RNN or attention layer whose `batch_first` does not match its input.
+
+## Why it matters
+
+The shapes come out the same either way. But the state passes from one sample to the next, and the
+positions of one sequence never meet.
+
+## Example
+
+```diff
+-rnn = nn.LSTM(2, 8)  # found here
++rnn = nn.LSTM(2, 8, batch_first=True)
+ optimizer.add_param_group({"params": rnn.parameters()})
+ for step in range(10):
+     states, _ = rnn(torch.randn(32, 4, 2))
+     update(F.cross_entropy(model(states[:, -1]), y))
+```
+
+## Lookalikes
+
+Time-major data is quiet. The rule needs proof of which dimension holds the samples: a loader's
+batch, rows picked at random, or a prediction that keeps that dimension and drops the other.
+"""
+
+from stepdoctor.facts import Backward
+from stepdoctor.facts.lineage import graph_of
+from stepdoctor.rules.axes import batches_in, follow, has_samples_first, predictions_in, time_dim
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+
+class SequenceOverBatch(Rule):
+    explains = ("future-tokens", "samples-mixed")
+
+    def on_loss(self, backward: Backward) -> Says:
+        for prediction, _ in predictions_in(backward.root)[:2] if backward.root else ():
+            calls = [value for value in graph_of(prediction) if time_dim(value) is not None]
+            for batch in batches_in(prediction)[:2] if calls else ():
+                axes = follow(batch, 0, prediction)
+                for call in sorted(calls, key=lambda value: value.serial)[:4]:
+                    given, along = call.inputs[0], time_dim(call) or 0
+                    axis, end = axes.get(given), axes.get(prediction)
+                    if not axis or axis.dim != along or given.shape[1 - along] == 1:
+                        continue
+                    other = follow(given, 1 - along, prediction).get(prediction)
+                    keeps_only_it = end and end.dim == 0 and other and other.dropped
+                    if has_samples_first(batch) or keeps_only_it:
+                        layer = call.layer
+                        built = layer.place if layer and not layer.copied else None
+                        yield Diagnosis(
+                            "warning",
+                            built or call.place,
+                            f"{layer.kind if layer else call.op} runs across the batch, not along time",
+                            "batch_first does not match the input",
+                            [
+                                f"it takes the {axis.size} samples of a batch of shape {batch.shape} for time steps, so each one's result depends on other samples"
+                            ],
+                            "pass `batch_first=True` for input of shape (batch, time, features), and False for (time, batch, features)",
+                            [(call.place, "runs here")],
+                        )
+                        return

@@ -1,0 +1,133 @@
+"""A call fails on a shape that an earlier line got wrong.
+
+## What it finds
+
+A `view` or `reshape` that changed the number of rows; a layer that is built for another input size
+than it gets; and class scores whose classes are not in dimension 1.
+
+## Why it matters
+
+The error is raised where the shapes finally clash, often inside torch and many lines later.
+
+## Example
+
+```diff
+-features = model[0](x).view(-1, 8)  # found here
++features = model[0](x)[:, :8]
+ update(F.cross_entropy(model(features), y))
+```
+
+## Lookalikes
+
+None: it speaks only after a crash. Other failures get `failed-call`, with each tensor's origin.
+"""
+
+import re
+
+from stepdoctor.facts import Crash, Value
+from stepdoctor.facts.lineage import RESHAPES, ancestors
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import LOSSES
+from stepdoctor.rules.wording import describe, made_at
+
+_CLASH = re.compile(r"size|shape|channels|dimension|elements", re.IGNORECASE)
+# Call -> (the input's dimension, the weight's dimension, the constructor's argument).
+_INPUT_SIZE = {
+    "linear": (-1, 1, "in_features"),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), (1, 1, "in_channels")),
+    "batch_norm": (1, 0, "num_features"),
+    "layer_norm": (-1, -1, "normalized_shape"),
+}
+
+
+class ShapeMismatch(Rule):
+    def on_crash(self, crash: Crash) -> Says:
+        call = crash.call
+        if call and call.inputs and _CLASH.search(crash.message) and call.op != "backward":
+            if (
+                found := _rows_changed(call, crash)
+                or _wrong_layer(call, crash)
+                or _classes_last(call)
+            ):
+                yield found
+
+
+def _rows_changed(call: Value, crash: Crash) -> Diagnosis | None:
+    rows = {value.shape[0] for value in call.inputs if value.shape and not value.weight}
+    for operand in call.inputs:
+        others = rows - set(operand.shape[:1])
+        for view in ancestors(operand, lambda value: value.step == operand.step):
+            if view.op not in RESHAPES or not view.inputs or view.by_library or not view.shape:
+                continue
+            before = view.inputs[0].shape
+            if view.shape[0] == operand.shape[0] if operand.shape else False:
+                if before and before[0] in others and view.tracked:
+                    return Diagnosis(
+                        "error",
+                        view.place,
+                        f"this {view.op} turns a batch of {before[0]} into {view.shape[0]} rows",
+                        f"{before} becomes {view.shape}",
+                        [
+                            f"{call.op} then gets "
+                            + " and ".join(f"shape {v.shape}" for v in call.inputs[:2])
+                        ],
+                        "keep the batch with `.flatten(1)`, and size the next layer for"
+                        f" {view.numel // before[0]} features, or pool down to the size that it has",
+                        [(crash.place, "fails here")],
+                    )
+    return None
+
+
+def _wrong_layer(call: Value, crash: Crash) -> Diagnosis | None:
+    if call.op not in _INPUT_SIZE:
+        return None
+    given_dim, weight_dim, argument = _INPUT_SIZE[call.op]
+    given, layer = call.inputs[0], call.layer
+    weight = next((value for value in call.inputs[1:] if value.shape), None)
+    if weight is None or layer is None or len(given.shape) < abs(given_dim) + (given_dim > 0):
+        return None
+    groups = call.arg(6, "groups", 1) if call.op.startswith("conv") else 1
+    gets, expects = given.shape[given_dim], weight.shape[weight_dim] * groups
+    if gets == expects:
+        return None
+    elsewhere = [dim for dim, size in enumerate(given.shape) if size == expects and dim]
+    is_unflattened = call.op == "linear" and given.numel == given.shape[0] * expects
+    is_inputs_fault = bool(elsewhere) or is_unflattened
+    if elsewhere:
+        fix = f"its {expects} are in dim {elsewhere[0]}: move them with `.movedim({elsewhere[0]}, {given_dim})`"
+    else:
+        fix = (
+            "flatten the input first, with `.flatten(1)`"
+            if is_unflattened
+            else f"build it with `{argument}={gets}`, or change what it is given"
+        )
+    return Diagnosis(
+        "error",
+        crash.place if is_inputs_fault else layer.place or crash.place,
+        f"{layer.name} is built for {argument}={expects}, and gets {gets}",
+        f"gets shape {given.shape}" if is_inputs_fault else f"expects {expects}",
+        [f"its input has {describe(given)}"],
+        fix,
+        [
+            (layer.place, f"expects {expects}"),
+            (made_at(given), f"makes shape {given.shape}"),
+            (crash.place, "fails here"),
+        ],
+    )
+
+
+def _classes_last(call: Value) -> Diagnosis | None:
+    if call.op not in LOSSES or len(call.inputs) < 2:
+        return None
+    scores, labels = call.inputs[:2]
+    if len(scores.shape) < 3 or scores.shape[:-1] != labels.shape or labels.is_float:
+        return None
+    return Diagnosis(
+        "error",
+        call.place,
+        f"{call.op} wants the classes in dim 1, and they are last",
+        f"scores of shape {scores.shape}, labels of shape {labels.shape}",
+        [f"it took {scores.shape[1]} for the number of classes, not {scores.shape[-1]}"],
+        "pass `scores.flatten(0, -2)` and `labels.flatten()`, or `scores.movedim(-1, 1)`",
+        [(made_at(scores), "the scores come from here")],
+    )

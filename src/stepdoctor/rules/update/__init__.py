@@ -1,0 +1,1 @@
+"""Faults between the gradient and the weights."""

@@ -1,0 +1,42 @@
+"""Anomaly detection is left on, and slows every step.
+
+## What it finds
+
+Backward calls that still run under `torch.autograd.set_detect_anomaly(True)` after the first steps.
+
+## Why it matters
+
+It records a stack trace for every operation and scans every gradient, which commonly costs half of
+a run's speed.
+
+## Example
+
+```diff
+-with torch.autograd.set_detect_anomaly(True):
++with torch.autograd.set_detect_anomaly(False):
+     for step in range(10):
+         optimizer.zero_grad()
+         F.cross_entropy(model(x), y).backward()  # found here
+         optimizer.step()
+```
+
+## Lookalikes
+
+It may be on for a hunt that is under way, so this is a note.
+"""
+
+from stepdoctor.facts import Backward
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+
+class AnomalyDetection(Rule):
+    def on_backward(self, backward: Backward) -> Says:
+        if backward.in_anomaly_mode and backward.step >= 4:
+            yield Diagnosis(
+                "note",
+                backward.place,
+                "anomaly detection is on, and slows every step",
+                "runs under detect_anomaly",
+                ["it records a stack trace for each operation, and scans each gradient"],
+                "remove `set_detect_anomaly(True)` or `detect_anomaly=True`; stepdoctor finds a NaN's origin without it",
+            )

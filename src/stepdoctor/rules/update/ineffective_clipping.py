@@ -1,0 +1,96 @@
+"""Gradient clipping is called, but cannot have the effect that is wanted.
+
+## What it finds
+
+Clipping that is given an exhausted iterator; that runs before `backward` or after `step`; or that
+runs on gradients which a `GradScaler` has not yet unscaled.
+
+## Why it matters
+
+The first two clip nothing, and one bad batch can ruin the run. The last shrinks every update by the
+loss scale.
+
+## Example
+
+```diff
+ for step in range(10):
+     optimizer.zero_grad()
+     F.cross_entropy(model(x), y).backward()
++    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+     optimizer.step()
+-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # found here
+```
+
+## Lookalikes
+
+A call with an infinite or huge limit only measures the norm, and is quiet anywhere.
+"""
+
+from stepdoctor.facts import Clip, Place, Review
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import count, number
+
+_ORDER = "clip after backward() and before optimizer.step()"
+
+
+class IneffectiveClipping(Rule):
+    explains = ("divergence",)
+
+    def __init__(self) -> None:
+        self._calls: dict[Place | None, list[Clip]] = {}
+
+    def on_clip(self, clip: Clip) -> None:
+        if clip.limit < 1e6:
+            self._calls.setdefault(clip.place, []).append(clip)
+
+    def on_review(self, review: Review) -> Says:
+        for place, calls in self._calls.items():
+            if len(calls) >= 3 and (found := _problem(calls, place)):
+                message, evidence, fix = found
+                label = (
+                    "has the wrong effect"
+                    if calls[-1].still_scaled and calls[-1].norm
+                    else "clips nothing"
+                )
+                yield Diagnosis(
+                    "warning",
+                    place,
+                    message,
+                    label,
+                    [evidence],
+                    fix,
+                    step=calls[0].step,
+                    count=len(calls),
+                )
+
+
+def _problem(calls: list[Clip], place: Place | None) -> tuple[str, str, str] | None:
+    later, seen = calls[1:], f"in the {count(len(calls), 'call')} examined"
+    given = place.argument(0, "the parameters") if place else "the parameters"
+    if not any(clip.weights for clip in later):
+        return (
+            "clipping is given no parameters",
+            f"`{given}` was empty {seen}: an iterator or generator is exhausted after one use",
+            f"make `{given}` a list, or pass `model.parameters()` afresh at each call",
+        )
+    is_trained = any(weight.steps_with_signal for weight in calls[-1].weights)
+    if is_trained and not any(clip.norm for clip in calls):
+        return (
+            "clipping runs when there are no gradients",
+            f"they were missing or zero {seen}",
+            _ORDER,
+        )
+    if is_trained and not any(clip.fresh and clip.norm for clip in later):
+        return (
+            "clipping runs on gradients that the optimizer has used already",
+            f"{seen}, the update had applied them unclipped; the last had a norm of"
+            f" {number(calls[-1].norm)} against a limit of {number(calls[-1].limit)}",
+            _ORDER,
+        )
+    if all(clip.still_scaled and not clip.norm <= 20 * clip.limit for clip in calls):
+        return (
+            "clipping runs on gradients that are still scaled",
+            f"their norm was {number(calls[-1].norm)}, loss scale included, against a limit of {number(calls[-1].limit)}",
+            "call `scaler.unscale_(optimizer)` before clipping",
+        )
+    return None

@@ -1,0 +1,84 @@
+"""Updates are too small for the weights' precision, and are rounded away.
+
+## What it finds
+
+A weight in bfloat16 or float16 that gets real gradients and whose elements never change. In any
+precision: an optimizer none of whose weights ever changes.
+
+## Why it matters
+
+Near 1.0, bfloat16 numbers are 0.008 apart. An update of 0.001 is lost every time, and the losses do
+not add up, so norm layers stay at exactly 1.
+
+## Example
+
+```diff
+-model = nn.Sequential(nn.Linear(8, 4), nn.LayerNorm(4)).bfloat16()  # found here
++model = nn.Sequential(nn.Linear(8, 4), nn.LayerNorm(4))
+ optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+ for step in range(30):
+     update(F.cross_entropy(model(x.to(model[0].weight.dtype)), y))
+```
+
+## Lookalikes
+
+Autocast keeps the weights in float32, and is quiet. So are optimizers that carry the lost part
+forward, once their weights move.
+"""
+
+import math
+
+from stepdoctor.facts import Optimizer, Review, Step
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import count, names, number
+
+_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+
+
+class LostToRounding(Rule):
+    def __init__(self) -> None:
+        self._peak_rates: dict[int, float] = {}
+
+    def on_step(self, step: Step) -> None:
+        if step.gradients is not None and step.learning_rate:
+            serial = step.optimizer.serial
+            self._peak_rates[serial] = max(self._peak_rates.get(serial, 0), step.learning_rate)
+
+    def on_review(self, review: Review) -> Says:
+        for optimizer in review.optimizers:
+            rate = self._peak_rates.get(optimizer.serial)
+            if rate and optimizer.steps >= 20 and (diagnosis := _judge(optimizer, rate)):
+                # A warm-up may yet bring the rate up.
+                if review.finished or not optimizer.scheduler:
+                    yield diagnosis
+
+
+def _judge(optimizer: Optimizer, rate: float) -> Diagnosis | None:
+    pushed = [w for w in optimizer.weights if w.steps_with_signal >= 5 and w.dtype in _BITS]
+    largest = max((weight.largest_gradient for weight in pushed), default=0)
+    # Some weights, such as a key's bias, get only rounding noise for a gradient.
+    real = [w for w in pushed if w.largest_gradient > 1e-3 * largest and w.magnitude]
+    stuck = [weight for weight in real if weight.stuck_share > 0.9 and _BITS[weight.dtype] <= 10]
+    if not stuck and real and all(weight.stuck_share == 1 and not weight.moved for weight in real):
+        stuck = real
+    if not stuck:
+        return None
+    weight = max(stuck, key=lambda w: w.magnitude)
+    spacing = 2.0 ** (math.floor(math.log2(weight.magnitude)) - _BITS[weight.dtype])
+    return Diagnosis(
+        "warning",
+        weight.cast_at or optimizer.place,
+        f"updates to {names(stuck)} are lost to {weight.dtype} rounding",
+        f"stores the weights in {weight.dtype}" if weight.cast_at else "its updates are too small",
+        [
+            f"{weight.stuck_share:.0%} of the sampled elements of {weight.name} had gradients and never"
+            f" changed in {count(optimizer.steps, 'step')}",
+            f"near {number(weight.magnitude)}, {weight.dtype} numbers are {number(spacing)} apart; the"
+            f" learning rate is {number(rate)}",
+        ],
+        "keep the weights in float32, and use `torch.autocast` for speed"
+        if _BITS[weight.dtype] <= 10
+        else "raise the learning rate, or scale the loss up",
+        [(optimizer.place, "updates them")],
+        step=0,
+    )

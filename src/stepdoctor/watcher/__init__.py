@@ -1,0 +1,7 @@
+"""One watch: joins the observers to the rules, and closes the report."""
+
+from stepdoctor.observe.tracebacks import hide_own_frames
+from stepdoctor.watcher.settings import Settings
+from stepdoctor.watcher.watcher import Watcher, watch
+
+__all__ = ["Settings", "Watcher", "hide_own_frames", "watch"]
