@@ -1,8 +1,8 @@
 """The commands and their options. Whatever can be refused is refused here, before training."""
 
 import dataclasses
-import difflib
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +14,8 @@ from stepdoctor.cli.report_files import ReportFiles, check_writable_folder
 from stepdoctor.cli.run import Run
 from stepdoctor.cli.show import show
 from stepdoctor.render.terminal import printable
+from stepdoctor.rules import all_rules
+from stepdoctor.watcher.settings import Settings, known_rules
 
 
 def dispatch(arguments: list[str]) -> Run:
@@ -81,8 +83,6 @@ def run(
 
     Everything after the script's name is the script's. Findings go to stderr.
     """
-    from stepdoctor.watcher import Settings
-
     if not command:
         raise click.UsageError("name a script to run: stepdoctor run [OPTIONS] train.py")
     if steps is not None and steps < 1:
@@ -97,13 +97,12 @@ def run(
         settings = Settings.from_pyproject(Path.cwd() if is_module else program.folder)
         settings = dataclasses.replace(
             settings,
-            ignore=settings.ignore | _items(ignore),
+            ignore=settings.ignore | known_rules(_items(ignore)),
             trace_at=frozenset(int(step) for step in traced - {"all"}),
             trace_all="all" in traced,
             save_failure=None if save_failure is None else check_writable_folder(save_failure),
             entry=program.file,
         )
-        _check_rules(settings.ignore)
         if gpu is not None:
             from stepdoctor.gpu import parse_gpu
 
@@ -125,7 +124,6 @@ def explain(words: tuple[str, ...]) -> None:
     With `-`, read the message or its whole traceback from stdin.
     """
     from stepdoctor.cli.error_text import explain_error
-    from stepdoctor.rules import all_rules
 
     text = " ".join(words)
     if text == "-":
@@ -142,9 +140,11 @@ def explain(words: tuple[str, ...]) -> None:
         )
     elif explanation := explain_error(text):
         _print_markdown(explanation)
-    elif len(text.split()) == 1:
-        raise click.ClickException(_unknown_rule(text))
     else:
+        try:
+            known_rules([text] if re.fullmatch(r"[\w-]{1,60}", text) else [])
+        except ValueError as error:
+            raise click.ClickException(str(error)) from None
         raise click.ClickException(
             "unknown error text. To look for its cause in your script: stepdoctor run SCRIPT"
         )
@@ -153,8 +153,6 @@ def explain(words: tuple[str, ...]) -> None:
 @commands.command()
 def rules() -> None:
     """List the rules, by family."""
-    from stepdoctor.rules import all_rules
-
     known = sorted(all_rules().values(), key=lambda rule: (rule.family, rule.name))
     name_width = max(len(rule.name) for rule in known)
     family_width = max(len(rule.family) for rule in known)
@@ -169,22 +167,6 @@ commands.add_command(show)
 def _items(values: Iterable[str]) -> frozenset[str]:
     """The values of an option that may be repeated, or list several with commas."""
     return frozenset(item.strip() for value in values for item in value.split(","))
-
-
-def _check_rules(names: Iterable[str]) -> None:
-    from stepdoctor.rules import all_rules
-
-    for name in sorted(names):
-        if name not in all_rules():
-            raise click.UsageError(_unknown_rule(name))
-
-
-def _unknown_rule(name: str) -> str:
-    from stepdoctor.rules import all_rules
-
-    close = difflib.get_close_matches(name[:100], all_rules(), n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
-    return f"unknown rule {name[:100]!r}.{guess} `stepdoctor rules` lists them."
 
 
 def _print_markdown(text: str) -> None:

@@ -39,10 +39,10 @@ def run_cells(cells: dict[int, str], file: str, main: ModuleType) -> None:
 
     for number, source in cells.items():
         name = f"{file}:cell {number}"
-        remember_source(name, source)
         if timed:
             timed.begin(source, name)
             source = "\n" * blank_lines(source) + shell.transform_cell(source)
+        remember_source(name, source)
         code = compile(source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         if code.co_flags & inspect.CO_COROUTINE:
             import asyncio

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stepdoctor.findings import Report
 from stepdoctor.render.json_file import replace_file, write_json
+from stepdoctor.rules import all_rules
 
 Writer = Callable[[Report, Path], None]
 
@@ -104,7 +105,6 @@ def _writer(kind: str) -> Writer:
         render = render_html
     else:
         from stepdoctor.render.sarif import render_sarif
-        from stepdoctor.rules import all_rules
 
         docs = {name: rule.doc for name, rule in all_rules().items()}
         render = functools.partial(render_sarif, rule_docs=docs)

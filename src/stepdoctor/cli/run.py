@@ -30,6 +30,28 @@ class Run:
     stop: bool = False
     steps: int | None = None
 
+    def _begin(self) -> None:
+        self._pid = os.getpid()
+        self._holding = self._closed = False
+        self._finishing = threading.RLock()
+        self._console = Console()
+        self._workers = halt.Workers() if self.stop or self.steps else None
+
+        self._virtual_gpu = ExitStack()
+        if self.gpu is not None:
+            from stepdoctor import virtual_gpu
+
+            self._virtual_gpu.enter_context(virtual_gpu(self.gpu))
+        self._watcher = Watcher(self.settings, on_finding=self._on_finding, on_step=self._on_step)
+        self._watcher.report.rank = self.rank
+        self._watcher.start()
+
+        # An earlier run's report must not pass for this one's.
+        self._save()
+        self._sigterm = Sigterm(on_arrival=self._save, on_fatal=self._on_sigterm)
+        self._sigterm.install()
+        halt.before_os_exit(self._on_os_exit)
+
     def execute(self, preloaded: frozenset[str]) -> NoReturn:
         """Run the program, and end the process as it would have ended."""
         self._begin()
@@ -67,28 +89,6 @@ class Run:
         if interrupted:
             interpreter.exit_interrupted()
         sys.exit(status)
-
-    def _begin(self) -> None:
-        self._pid = os.getpid()
-        self._holding = self._closed = False
-        self._finishing = threading.RLock()
-        self._console = Console()
-        self._workers = halt.Workers() if self.stop or self.steps else None
-
-        self._virtual_gpu = ExitStack()
-        if self.gpu is not None:
-            from stepdoctor import virtual_gpu
-
-            self._virtual_gpu.enter_context(virtual_gpu(self.gpu))
-        self._watcher = Watcher(self.settings, on_finding=self._on_finding, on_step=self._on_step)
-        self._watcher.report.rank = self.rank
-        self._watcher.start()
-
-        # An earlier run's report must not pass for this one's.
-        self._save()
-        self._sigterm = Sigterm(on_arrival=self._save, on_fatal=self._on_sigterm)
-        self._sigterm.install()
-        halt.before_os_exit(self._on_os_exit)
 
     def _is_owner(self) -> bool:
         """False in a child that the script forked, which has a copy of all this."""

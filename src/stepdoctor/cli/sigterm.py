@@ -91,7 +91,7 @@ class Sigterm:
                 self.arrived = True
                 if self._get(signal.SIGTERM) == self._handle:
                     time.sleep(_MAIN_THREAD_PATIENCE_S)
-                    self._handle()
+                    self._handle(signal.SIGTERM, None)
                 self._on_arrival()
 
     # A signal sent to a child before it has dropped our handler would be lost, so it must wait.

@@ -31,8 +31,10 @@ class TimedCells:
             timed = self._source.split(maxsplit=1)[:1] == ["%%time"]
             if timed and name.startswith("<timed ") and isinstance(tree, ast.AST):
                 body = self._source.lstrip().partition("\n")[2]
-                ast.increment_lineno(tree, blank_lines(self._source) + 1 + blank_lines(body))
-                remember_source(self._name, self._source)
+                head = "\n" * blank_lines(self._source) + "# %%time\n" + "\n" * blank_lines(body)
+                ast.increment_lineno(tree, head.count("\n"))
+                # As valid Python, because rules read its syntax.
+                remember_source(self._name, head + shell.transform_cell(body))
                 name = self._name
             return original(compiler, tree, name, *args, **kwargs)
 

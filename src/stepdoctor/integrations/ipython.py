@@ -1,9 +1,7 @@
 """`%load_ext stepdoctor`: one watch over all later cells, with findings under the cell."""
 
 import dataclasses
-import re
 import sys
-from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from stepdoctor.integrations.cells import TimedCells
 from stepdoctor.patching.patches import Patches
 from stepdoctor.render.terminal import Terminal, identity, places_under, wants_color
 from stepdoctor.watcher import Settings, Watcher, hide_own_frames
+from stepdoctor.watcher.settings import known_rules
 
 _USAGE = "%stepdoctor [gpu NAME|SIZE|off] [ignore RULE]"
 
@@ -41,6 +40,7 @@ class _Notebook:
         self._stream = sys.stderr
         self._terminal = Terminal(hasattr(shell, "kernel") or wants_color(sys.stderr), self._place)
         self._file_place = places_under(Path.cwd())
+        self._so_far = Report()
         self._depth = 0
         self._holding = False
         self._virtual_gpu = ExitStack()
@@ -78,7 +78,7 @@ class _Notebook:
         try:
             match line.partition("#")[0].replace("=", " ").split():
                 case []:
-                    self._write(self._terminal.report(self._named(self._watcher.report)))
+                    self._write(self._terminal.report(self._so_far))
                 case ["gpu" | "--gpu", *words] if words:
                     self._switch_gpu(" ".join(words))
                 case ["ignore" | "--ignore", *names] if names:
@@ -103,13 +103,8 @@ class _Notebook:
         finally:
             self._start_watch()
 
-    def _ignore(self, names: Iterable[str]) -> None:
-        from stepdoctor.rules import all_rules
-
-        for name in names:
-            if name not in all_rules():
-                raise ValueError(f"unknown rule {name!r}: `!stepdoctor rules` lists them")
-        ignore = self._settings.ignore | frozenset(names)
+    def _ignore(self, names: list[str]) -> None:
+        ignore = self._settings.ignore | known_rules(names)
         self._settings = dataclasses.replace(self._settings, ignore=ignore)
         self._end_watch()
         self._start_watch()
@@ -126,9 +121,9 @@ class _Notebook:
 
     def _mark_cell_start(self) -> None:
         report = self._watcher.report
-        self._counts = {identity(finding): finding.count for finding in report.findings}
         self._first_step = report.steps
-        self._disclosed = {*report.unwatched, *report.disabled}
+        self._known_disabled = len(report.disabled)
+        self._earlier = {identity(finding) for finding in report.findings}
         self._shown: set[object] = set()
         self._examined: BaseException | None = None
         self._holding = False
@@ -139,7 +134,6 @@ class _Notebook:
         self._timed.begin(info.raw_cell)
         if self._depth == 1:
             self._stream = sys.stderr
-            self._mark_cell_start()
             self._watcher.resume()
 
     def _after(self, result: Any) -> None:
@@ -147,9 +141,16 @@ class _Notebook:
         error = result and result.error_in_exec
         self._examine(error)
         self._examined = None
-        if not self._depth:
-            self._holding = True
-            self._watcher.settle(finished=not error)
+        if self._depth:
+            return
+        self._holding = True
+        self._watcher.settle(finished=not error)
+        if any(finding.is_alarm for finding in self._watcher.report.findings):
+            # The user now mends the fault or repeats it. A watch that remembered it would
+            # neither tell it again, nor tell what it took for its consequences.
+            self._end_watch()
+            self._start_watch()
+        else:
             self._report_cell()
             self._mark_cell_start()
 
@@ -173,55 +174,27 @@ class _Notebook:
     def _report_cell(self) -> None:
         """Say what happened since the cell began, and nothing for a cell that didn't train."""
         report = self._watcher.report
-        # A rerun erases the cell's output, so a fault that happened again is shown again.
-        findings = [f for f in report.findings if f.count > self._counts.get(identity(f), 0)]
+        findings = [f for f in report.findings if identity(f) not in self._earlier]
         for finding in findings:
             if identity(finding) not in self._shown:
                 self._show(finding)
         steps = report.steps - self._first_step
-        disabled = [part for part in report.disabled if part not in self._disclosed]
-        if steps or findings or disabled:
-            cell = dataclasses.replace(
-                report,
-                steps=steps,
-                findings=findings,
-                unwatched=report.unwatched if steps else [],
-            )
+        if steps or findings or len(report.disabled) > self._known_disabled:
+            unwatched = report.unwatched if steps else []
+            cell = dataclasses.replace(report, steps=steps, findings=findings, unwatched=unwatched)
             self._write(self._terminal.summary(cell))
+
+        latest = {identity(finding): finding for finding in self._so_far.findings + findings}
+        self._so_far = Report(steps=self._so_far.steps + steps, findings=list(latest.values()))
 
     def _show(self, finding: Finding) -> None:
         self._shown.add(identity(finding))
-        (named,) = self._named(Report(findings=[finding])).findings
-        self._write(self._terminal.finding(named) + "\n")
-
-    def _named(self, report: Report) -> Report:
-        """Rewrite the places that findings mention in their text, such as `1234567.py:3`."""
-
-        def rename(text: str) -> str:
-            for file in self._cell_numbers():
-                name = Path(file).name
-                if name in text:
-                    pattern = rf"(?:{re.escape(file)}|{re.escape(name)}):(\d+)"
-                    text = re.sub(pattern, rf"{self._place(file, None)}, line \1", text)
-            return text
-
-        findings = [
-            dataclasses.replace(
-                finding,
-                message=rename(finding.message),
-                evidence=[rename(text) for text in finding.evidence],
-                fix=rename(finding.fix),
-            )
-            for finding in report.findings
-        ]
-        return dataclasses.replace(report, findings=findings)
-
-    def _cell_numbers(self) -> dict[str, int]:
-        # What IPython's own tracebacks use. It covers the cells that ran before we were loaded.
-        return getattr(self._shell.compile, "_filename_map", {})
+        self._write(self._terminal.finding(finding) + "\n")
 
     def _place(self, file: str, line: int | None) -> str:
-        number = self._cell_numbers().get(file)
+        # What IPython's own tracebacks use. It covers the cells that ran before we were loaded.
+        cells = getattr(self._shell.compile, "_filename_map", {})
+        number = next((n for name, n in cells.items() if Path(name).name == Path(file).name), None)
         if number is None:
             return self._file_place(file, line)
         return f"cell In[{number}]" + ("" if line is None else f", line {line}")

@@ -56,6 +56,7 @@ class WatchedTests:
         if call.excinfo and isinstance(call.excinfo.value, Exception):
             watcher.crashed(call.excinfo.value)
             hide_own_frames(call.excinfo.value)
+            call.excinfo = pytest.ExceptionInfo.from_exception(call.excinfo.value)
         watcher.close(finished=call.excinfo is None)
         self._concluded = report = watcher.report
 

@@ -1,0 +1,105 @@
+import textwrap
+import tomllib
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from command_line import CUT_LOOP, HEALTHY_LOOP, SET_UP, Folder
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+PLUGIN = PROJECT["entry-points"]["pytest11"]["stepdoctor"]
+
+
+def function(name, loop):
+    return f"def {name}():\n{textwrap.indent(SET_UP + loop, '    ')}\n"
+
+
+SUITE = f"""
+import unittest, pytest
+{function("cut", CUT_LOOP)}
+{function("test_healthy", HEALTHY_LOOP)}
+{function("test_ignored", CUT_LOOP.replace("_grad_()", "_grad_()  # stepdoctor: ignore"))}
+{function("test_crash", "out = model(x).exp(); out += 1; out.sum().backward()")}
+def test_cut():
+    cut()
+
+def test_after_a_fault():
+    pass
+
+@pytest.fixture
+def trained():
+    cut()
+
+def test_fixture(trained):
+    pass
+
+@pytest.mark.xfail(strict=True)
+def test_known():
+    cut()
+
+def test_skipped():
+    pytest.skip()
+
+class Old(unittest.TestCase):
+    def test_unittest(self):
+        with self.subTest():
+            pass
+        cut()
+"""
+
+
+def run_pytest(folder, *arguments):
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return folder.python("-m", "pytest", "-p", PLUGIN, *arguments, env=alone)
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    folder = Folder(tmp_path_factory.mktemp("suite"))
+    folder.write("test_suite.py", SUITE)
+    result = run_pytest(folder, "--stepdoctor", "--junitxml=results.xml")
+    cases = ElementTree.parse(folder.path / "results.xml").iter("testcase")
+    return result, {case.get("name"): case for case in cases}
+
+
+@pytest.mark.parametrize("name", ["test_cut", "test_fixture", "test_unittest"])
+def test_error_finding_fails_its_test(session, name):
+    text = session[1][name].find("failure").text
+    assert "error[graph-cut]" in text
+    assert "--> test_suite.py:" in text
+
+
+@pytest.mark.parametrize("name", ["test_healthy", "test_ignored", "test_after_a_fault"])
+def test_others_pass(session, name):
+    assert list(session[1][name]) == []
+
+
+def test_skips_and_expected_failures_stay_so(session):
+    assert session[1]["test_known"].find("skipped").get("type") == "pytest.xfail"
+    assert session[1]["test_skipped"].find("skipped").get("type") == "pytest.skip"
+
+
+def test_crash_keeps_its_own_error_and_gains_the_cause(session):
+    result, cases = session
+    assert "inplace operation" in cases["test_crash"].find("failure").get("message")
+    assert "/stepdoctor/" not in cases["test_crash"].find("failure").text
+    assert "out += 1" in result.stdout.partition("Captured stepdoctor call")[2]
+
+
+def test_summary_counts_the_steps(session):
+    assert "watched 72 steps, in 6 of 9 tests" in session[0].stdout
+
+
+def test_nothing_is_loaded_without_the_flag(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write(
+        "test_cost.py",
+        f"""
+        import sys
+        def test_modules():
+            loaded = {{name for name in sys.modules if name.startswith(("stepdoctor", "torch"))}}
+            assert loaded == {{"stepdoctor", "stepdoctor.integrations", "{PLUGIN}"}}
+        """,
+    )
+    result = run_pytest(folder)
+    assert result.returncode == 0, result.stdout
