@@ -52,9 +52,14 @@ def plain_backward(loss_fn, *batch):
     loss_fn(*batch).backward()
 
 
+def by_hand(loss_fn, x, y):
+    for piece in zip(x.chunk(4), y.chunk(4), strict=True):
+        (loss_fn(*piece) / 4).backward()
+
+
 def cost():
     """CPU time of a whole step with Adam: the median ratio over rounds that take each in turn."""
-    print(f"{'cost':14}{'plain step':>12}{'fits':>8}{'4 pieces':>10}{'encode=':>9}")
+    print(f"{'cost':14}{'plain step':>12}{'fits':>8}{'by hand':>9}{'4 pieces':>10}{'encode=':>9}")
     for name, build in MODELS.items():
         model, x, y = build()
         optimizer, loss_fn = torch.optim.Adam(model.parameters(), 1e-6), partial(classify, model)
@@ -76,9 +81,9 @@ def cost():
             return [statistics.median(column) for column in zip(*pairs, strict=True)]
 
         fits, plain = ratio(stepdoctor.SplitBackward(model), 6)
-        pieces = ratio(split, 2)[0]
+        manual, pieces = ratio(by_hand, 2)[0], ratio(split, 2)[0]
         twice = ratio(lambda _, *b, e=encoded, m=model: e(F.cross_entropy, *b, encode=m), 2)[0]
-        print(f"{name:14}{1e3 * plain:9.2f} ms{fits:8.3f}{pieces:10.2f}{twice:9.2f}")
+        print(f"{name:14}{1e3 * plain:9.2f} ms{fits:8.3f}{manual:9.2f}{pieces:10.2f}{twice:9.2f}")
 
 
 def flat_gradient(model):

@@ -30,12 +30,12 @@ def loss_fn(tokens, labels):
 
 
 most = stepdoctor.find_batch_size(model, loss_fn, *make_batch(2), optimizer=optimizer)
-print(f"{most} rows fit at once; training on 256")
+print(f"{most} rows fit at once; training on 128")
 
 backward = stepdoctor.SplitBackward(model)
-for step in range(20):
+for step in range(12):
     optimizer.zero_grad()
-    loss = backward(loss_fn, *make_batch(256))
+    loss = backward(loss_fn, *make_batch(128))
     optimizer.step()
-    if step % 5 == 4:
+    if step % 4 == 3:
         print(f"step {step}: loss {loss.item():.3f}")

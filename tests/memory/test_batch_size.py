@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from split_cases import Capacity, gradient, mlp, rows
 from torch import nn
 
-from stepdoctor import find_batch_size
+from stepdoctor import find_batch_size, virtual_gpu
 
 MIB = 2**20
 
@@ -98,8 +98,6 @@ def test_leaves_everything_as_it_was(scale, stepped):
 
 
 def test_a_budget_on_the_cpu_equals_a_gpu_of_that_size():
-    from stepdoctor import virtual_gpu
-
     def search(device, **options):
         model = mlp(nn.Linear(200, 200), width=200).to(device)
         optimizer = torch.optim.Adam(model.parameters(), foreach=False)

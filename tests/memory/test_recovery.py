@@ -1,8 +1,10 @@
 """What SplitBackward does when memory runs out, with the error injected."""
 
+import copy
 import itertools
 import random
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import numpy
@@ -37,34 +39,42 @@ def seed():
     torch.manual_seed(7), random.seed(7), numpy.random.seed(7)
 
 
-def outcome(max_rows, fault, encode):
-    """All that a step leaves behind."""
-    model, batch = mlp(nn.BatchNorm1d(4), nn.Dropout(), Restless(), width=4), rows(8)
-    backward = SplitBackward(model, max_rows)
+def outcome(model, backward, fault, encode):
+    """All that a step leaves behind, on copies."""
+    (model, backward), batch = copy.deepcopy((model, backward)), rows(8)
     for p in model.parameters():
         p.grad = torch.ones_like(p)
-    loss_fn = partial(classify, (lambda z: z) if encode else model)
     seed()
     with fault:
-        loss = backward(loss_fn, *batch, encode=model if encode else None)
+        loss = step(model, backward, batch, encode)
     draws = [torch.rand(()), torch.tensor([random.random(), numpy.random.rand()])]
     parts = [loss, gradient(model), *model.buffers(), *draws]
     return torch.cat([part.flatten().float() for part in parts])
 
 
+def step(model, backward, batch, encode):
+    loss_fn = partial(classify, (lambda z: z) if encode else model)
+    return backward(loss_fn, *batch, encode=model if encode else None)
+
+
 @pytest.mark.parametrize("encode", [False, True])
-@pytest.mark.parametrize("max_rows", [8, 4])
-def test_a_failure_at_any_operation_leaves_no_trace(max_rows, encode):
-    clean = [outcome(size, FailAt(10**9), encode) for size in (max_rows, max_rows // 2)]
+@pytest.mark.parametrize(("stage", "max_rows"), [("whole", 8), ("pieces", 4), ("check", 4)])
+def test_a_failure_at_any_operation_leaves_no_trace(stage, max_rows, encode):
+    model = mlp(nn.BatchNorm1d(4), nn.Dropout(), Restless(), width=4)
+    backward, counter = SplitBackward(model, max_rows), FailAt(10**9)
+    if stage == "pieces":
+        step(model, backward, rows(8), encode)
+    # A failure that strikes the check may cost it some rows rather than the step.
+    clean = [
+        outcome(model, backward, counter, encode),
+        outcome(model, SplitBackward(model, max_rows // 2), nullcontext(), encode),
+    ]
     assert not torch.equal(*clean)
-    # Splitting begins with a check of hundreds of operations, of which a sample is enough.
-    counter = FailAt(10**9)
-    outcome(max_rows, counter, encode)
     total = 10**9 - counter.left
     assert total > 40
-    for operation in itertools.chain(range(0, total - 130, 23), range(max(0, total - 130), total)):
+    for operation in range(0, total, 37 if stage == "check" else 1):
         fault = FailAt(operation)
-        found = outcome(max_rows, fault, encode)
+        found = outcome(model, backward, fault, encode)
         assert fault.fired
         assert any(torch.equal(found, expected) for expected in clean), operation
 
@@ -88,15 +98,15 @@ def test_remembers_the_size_and_says_so_once(caplog):
 def test_grows_back_and_seldom_tries_in_vain():
     model, batch = mlp(), rows(16)
     capacity, backward = Capacity(model, 4), SplitBackward(model)
-    step = partial(backward, partial(classify, model), *batch)
-    step()
+    train = partial(backward, partial(classify, model), *batch)
+    train()
     capacity.failed = []
     for _ in range(100):
-        step()
+        train()
     assert capacity.failed == [8, 8]
     capacity.elements = 10**6
     for _ in range(30):
-        step()
+        train()
     assert capacity.fitted[-5:] == [16] * 5
 
 
@@ -143,6 +153,14 @@ def test_when_one_row_does_not_fit():
     assert torch.equal(gradient(model), before)
     assert torch.equal(torch.get_rng_state(), generator)
     assert model[2].replaced == 1
+
+
+def test_batch_norm_s_refusal_of_one_row_does_not_hide_the_shortage():
+    model = mlp(nn.BatchNorm1d(16))
+    Capacity(model, 1)
+    with pytest.raises(torch.OutOfMemoryError, match=r"tried 8, 4, 2 rows.*batch norm needs"):
+        SplitBackward(model)(partial(classify, model), *rows(8))
+    assert model[1].num_batches_tracked == 0
 
 
 def test_when_two_rows_do_not_fit_the_check_is_disclosed(caplog):

@@ -25,6 +25,7 @@ logger = logging.getLogger("stepdoctor")
 
 Result = tuple[Tensor, tuple[Any, ...] | None]
 
+_LONE_ROW = "Expected more than 1 value per channel"
 _SURVEY_EVERY = 256
 _SECOND_CHECK, _CHECK_EVERY = 16, 256
 
@@ -79,6 +80,7 @@ class Call:
         rows = sizer.first_try(batch, step.devices)
         versions = _versions(batch)
         tried: list[int] = []
+        shortage = ""
         while True:
             try:
                 self._start()
@@ -86,16 +88,21 @@ class Call:
                 if commit:
                     step.gradients.commit()
                 break
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
+            except (RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    tried.append(rows)
+                    shortage = str(error)
+                elif tried and _LONE_ROW in str(error):
+                    self._final = "batch norm needs more than 1 row"
+                else:
                     raise
                 release(error)
-                tried.append(rows)
                 if _versions(batch) != versions:
                     self._final = "the loss function has changed the batch in place"
                 if self._final is not None or tried.count(1) == 2:
                     sizer.forget()
-                    raise self._giving_up(error, tried) from error
+                    reclaim(step.devices)
+                    raise self._giving_up(shortage, tried) from error
             # Out here, the exception and what it holds are gone.
             self._make_room(last_resort=rows == 1)
             sizer.failed(batch, rows, step.devices)
@@ -144,13 +151,13 @@ class Call:
             self._step.gradients.move_to_host()
         reclaim(self._step.devices, thoroughly=last_resort)
 
-    def _giving_up(self, error: RuntimeError, tried: list[int]) -> torch.OutOfMemoryError:
+    def _giving_up(self, shortage: str, tried: list[int]) -> torch.OutOfMemoryError:
         sizes = ", ".join(map(str, dict.fromkeys(tried)))
         why = f"It can't try again: {self._final}" if self._final else "Even 1 row does not fit"
         if self._step.encode is not None and not self._final:
             why += ", or else the loss over all the embeddings does not"
         return torch.OutOfMemoryError(
-            f"{error}\nSplitBackward tried {sizes} rows at a time. {why}."
+            f"{shortage}\nSplitBackward tried {sizes} rows at a time. {why}."
         )
 
     def _attempt(self, batch: Batch, rows: int) -> Result:

@@ -183,7 +183,7 @@ class _Search:
 
     def _try(self, rows: int) -> bool:
         try:
-            self._train(rows)
+            self._traces.append(self._train(rows))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -194,14 +194,12 @@ class _Search:
             self._step.gradients.discard()
             torch.clear_autocast_cache()
             reclaim(self._devices)
-        self._traces.append(Trace(rows, self._meter.levels))
         self._fits = max(self._fits, rows)
         return True
 
-    def _train(self, rows: int) -> None:
+    def _train(self, rows: int) -> Trace:
         step, meter = self._step, self._meter
-        meter.start()
-        with meter:
+        with meter.tracing(rows) as trace:
             meter.phase = "forward"
             batch = self._batch.take(range(rows))
             result = step.loss_fn(*batch)
@@ -212,3 +210,4 @@ class _Search:
                 # The memory is the same, and the weights don't drift over the probes.
                 step.gradients.scale(0)
                 self._optimizer.step()
+        return trace

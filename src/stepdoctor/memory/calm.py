@@ -84,6 +84,9 @@ class Calm(TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         names = [argument.name for argument in func._schema.arguments]
+        if name == "_cudnn_init_dropout_state" or (name == "random_" and args[0].ndim == 0):
+            # cuDNN seeds and caches its recurrent layers' dropout, which the next branch disables.
+            return func(*args, **kwargs)
         if dropout := next((found for found in _DROPOUT_ARGUMENTS if found in names), None):
             index = names.index(dropout)
             if index < len(args):

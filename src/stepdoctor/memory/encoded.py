@@ -62,6 +62,8 @@ def backward_through_encoder(
 ) -> tuple[Tensor, tuple[Any, ...] | None]:
     inputs = Batch(batch.arguments[:1])
     go_to_start = step.bookmark()
+    # cuDNN's recurrent dropout reseeds whenever the generator is set, so both passes start so.
+    go_to_start()
     # To a watch, these passes would look like a loss that is cut off from the weights.
     with unwatched():
         embeddings = encode_pieces(step, inputs, spans)

@@ -1,7 +1,8 @@
-"""Records the live tensor bytes after each operation of a step."""
+"""Records the live tensor bytes after each allocation of a step."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from stepdoctor.patching import Patches
 from stepdoctor.patching.tensor_bytes import Ledger, active_ledger
 
 Moment = tuple[str, str, int, int]
-"""The step's phase, an operator, which of its calls in that phase, and a device's position."""
+"""The step's phase, an operator, which of its outputs in that phase, and a device's position."""
 
 
 @dataclass
@@ -40,23 +42,55 @@ def storages(tree: Any) -> Iterator[tuple[Tensor, Any]]:
             yield tensor, tensor.untyped_storage()
 
 
-class Meter(TorchDispatchMode):
+class Meter:
     """Counts exact bytes, since an allocator's rounding would swamp a tiny probe's."""
 
     def __init__(self, devices: Sequence[torch.device], limits: Sequence[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger(limits)
         self.phase = ""
-        self.levels: dict[Moment, int] = {}
         self._devices = list(devices)
-        self._calls: Counter[tuple[str, str]] = Counter()
+
+    @contextmanager
+    def tracing(self, rows: int) -> Iterator[Trace]:
+        """Raises OutOfMemoryError past a limit."""
+        trace, calls = Trace(rows, {}), Counter[tuple[str, str]]()
+
+        def count(storage: Any, device: torch.device, operator: str) -> None:
+            if device not in self._devices:
+                return
+            place = self._devices.index(device)
+            if not self.ledger.add(storage, place, operator, ()):
+                raise torch.OutOfMemoryError(f"{operator} would pass the budget.")
+            calls[self.phase, operator] += 1
+            moment = (self.phase, operator, calls[self.phase, operator], place)
+            trace.levels[moment] = self.ledger.devices[place].live
+
+        virtual = active_ledger()
+
+        def add(original: Any, storage: Any, device: int, operator: str, *more: Any) -> bool:
+            is_new = virtual is not None and storage._cdata not in virtual.live
+            fits = bool(original(storage, device, operator, *more))
+            if fits and is_new:
+                count(storage, torch.device("cuda", device), operator)
+            return fits
+
+        with Patches() as patches:
+            # A virtual GPU counts a card's kernels, of which a mode would see the CPU's steps.
+            if virtual is not None and self._devices[0].type == "cuda":
+                patches.wrap(virtual, "add", add)
+            else:
+                patches.enter_context(_NewStorages(count))
+            yield trace
+
+
+class _NewStorages(TorchDispatchMode):
+    def __init__(self, report: Callable[[Any, torch.device, str], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._report = report
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-    def start(self) -> None:
-        self.levels, self._calls = {}, Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -65,21 +99,7 @@ class Meter(TorchDispatchMode):
             # `lift_fresh` announces a tensor that `torch.tensor` has just filled.
             given = () if name == "lift_fresh" else storages((args, kwargs))
             old = {storage._cdata for _, storage in given}
-            fresh = {s._cdata: (t, s) for t, s in storages(result) if s._cdata not in old}
-            places = [(self._place(tensor, storage), storage) for tensor, storage in fresh.values()]
-        for place, storage in places:
-            if place is not None and not self.ledger.add(storage, place, name, ()):
-                raise torch.OutOfMemoryError(f"{name} would pass the budget.")
-        if used := {place for place, _ in places if place is not None}:
-            self._calls[self.phase, name] += 1
-            for place in used:
-                moment = (self.phase, name, self._calls[self.phase, name], place)
-                self.levels[moment] = self.ledger.devices[place].live
+            for tensor, storage in storages(result):
+                if storage._cdata not in old:
+                    self._report(storage, tensor.device, name)
         return result
-
-    def _place(self, tensor: Tensor, storage: Any) -> int | None:
-        device = tensor.device
-        # Down here, a virtual GPU's tensors show the host memory that they really have.
-        if (virtual := active_ledger()) and (found := virtual.live.get(storage._cdata)):
-            device = torch.device("cuda", found.device)
-        return self._devices.index(device) if device in self._devices else None

@@ -1,5 +1,6 @@
 """What an attempt changes beside its result, and how to put it back."""
 
+import operator
 import random
 import sys
 import weakref
@@ -175,7 +176,7 @@ def write_back(tensor: Tensor, saved: Tensor) -> None:
 class Buffers:
     """The modules' buffers: which tensor has each name, and what it holds."""
 
-    __slots__ = ("_copies", "_tables", "_tensors")
+    __slots__ = ("_copies", "_shapes", "_tables", "_tensors")
 
     def __init__(
         self, modules: Iterable[nn.Module], spare: "Buffers | None" = None, on_host: bool = False
@@ -184,25 +185,25 @@ class Buffers:
         self._tables = [(m._buffers, m._buffers.copy()) for m in modules if m._buffers]
         self._tensors = [t for _, table in self._tables for t in table.values() if t is not None]
         self._copies: list[Tensor] = []
+        self._shapes: list[torch.Size] = []
         if not self._tensors:
             return
         # Versions can't tell which will change: batch norm's kernel and `.data` bump none.
         if spare is not None and spare._suits(self._tensors):
-            self._copies = spare._copies
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._tensors)
-        else:
-            self._tensors = [tensor for tensor in self._tensors if _is_writable(tensor)]
-            self._copies = [
-                tensor.detach().to("cpu" if on_host else tensor.device, copy=True)
-                for tensor in self._tensors
-            ]
+            self._copies, self._shapes = spare._copies, spare._shapes
+            torch._foreach_copy_(self._copies, self._tensors)
+            return
+        self._tensors = [tensor for tensor in self._tensors if _is_writable(tensor)]
+        self._copies = [
+            tensor.detach().to("cpu" if on_host else tensor.device, copy=True)
+            for tensor in self._tensors
+        ]
+        self._shapes = [tensor.shape for tensor in self._tensors]
 
     def _suits(self, tensors: list[Tensor]) -> bool:
-        return len(tensors) == len(self._tensors) and all(
-            new is old and new.shape == copy.shape
-            for new, old, copy in zip(tensors, self._tensors, self._copies, strict=True)
-        )
+        if len(tensors) != len(self._tensors) or not all(map(operator.is_, tensors, self._tensors)):
+            return False
+        return [tensor.shape for tensor in tensors if not tensor.requires_grad] == self._shapes
 
     def restore(self) -> None:
         for table, saved in self._tables:
