@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stepdoctor.facts.devices import DeviceState
 from stepdoctor.facts.parts import Layer, Loader, Optimizer, Weight
+from stepdoctor.facts.replicas import ReplicaState
 from stepdoctor.facts.source import Place, Stack, innermost
 from stepdoctor.facts.values import Value
 
@@ -171,6 +173,8 @@ class Crash(Event):
     grad_disabled_at: Place | None = None
     """The call that left gradients switched off."""
     environment: dict[str, str] = field(default_factory=dict)
+    devices: DeviceState | None = None
+    replicas: ReplicaState | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -17,6 +17,7 @@ from stepdoctor.observe.clipping import Clipping
 from stepdoctor.observe.clock import Clock
 from stepdoctor.observe.compiled import step_aside_for_compiler
 from stepdoctor.observe.data import Data
+from stepdoctor.observe.devices import Devices
 from stepdoctor.observe.failure import FailureSaver
 from stepdoctor.observe.graph import standing
 from stepdoctor.observe.history import History
@@ -24,6 +25,7 @@ from stepdoctor.observe.influence import measure_influence
 from stepdoctor.observe.modules import Modules
 from stepdoctor.observe.outlines import Outlines
 from stepdoctor.observe.postmortem import PostMortem
+from stepdoctor.observe.ranks import Ranks
 from stepdoctor.observe.reader import Reader
 from stepdoctor.observe.registry import parameters_of
 from stepdoctor.observe.scaling import Scaling
@@ -82,6 +84,8 @@ class Observer:
         Clipping(scene, census, scaling)
         self._modules = Modules(scene)
         self._data = Data(scene, self.saver.keep_batch if self.saver else None)
+        self.devices = Devices(scene)
+        self._ranks = Ranks(scene, self.clock)
         step_aside_for_compiler(scene)
         _attached.add(self)
         scene.sync()
@@ -119,6 +123,8 @@ class Observer:
         crash.loader, crash.environment = self._data.latest, environment()
         if not torch.is_grad_enabled():
             crash.grad_disabled_at = self._modules.grad_disabled_at
+        scene.run("devices", self.devices.examine, error, crash)
+        scene.run("ranks", self._ranks.examine, error, crash)
         if self.saver:
             frames = [entry.tb_frame for entry in entries(error.__traceback__)]
             scene.run("--save-failure", self.saver.take_snapshot, frames)

@@ -45,6 +45,8 @@ class Scene:
         self.pauses = 0
         """While above zero the mode stays off: in backward, in an update, in compiled code."""
         self.active = True
+        self.overhearers: dict[str, list[Callable[[Any], None]]] = {}
+        """By topic: observers that build on the events of others."""
         self._busy = False
         self.failed: set[str] = set()
         self.refill()
@@ -136,6 +138,8 @@ class Scene:
         if self.traced and len(self.trace.events) < _MOST_EVENTS:
             self.trace.events.append(event)
         self.audience.tell(topic, event)
+        for hear in self.overhearers.get(topic, ()):
+            hear(event)
 
     def sync(self) -> None:
         """Put the mode on torch's stack, or take it off, as the moment calls for."""

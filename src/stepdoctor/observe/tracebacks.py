@@ -5,6 +5,13 @@ from types import TracebackType
 from stepdoctor.patching.frames import is_own
 
 
+def past_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """For a handler of ours that re-raises: a bare `raise` does not add its frame again."""
+    while traceback is not None and is_own(traceback.tb_frame.f_code):
+        traceback = traceback.tb_next
+    return traceback
+
+
 def entries(traceback: TracebackType | None) -> list[TracebackType]:
     """A traceback's entries as a plain run would have them, outermost first."""
     kept: list[TracebackType] = []

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepdoctor.observe.recorder import ESCAPES, WRITES, Recorder, next_node_number
+from stepdoctor.observe.tracebacks import past_own_frames
 from stepdoctor.patching import Patches
 from stepdoctor.patching.frames import STAND_IN, is_unwatched
 from stepdoctor.patching.modes import QuietMode, hide_quiet_modes, insert_mode, remove_mode
@@ -65,6 +66,8 @@ class Tracer(QuietMode):
         self.installed: set[int] = set()
         """The threads on whose stack it is."""
         self.muted = False
+        self.precheck: Callable[[str, tuple[Any, ...], dict[str, Any]], None] | None = None
+        """Sees each call first, and may raise in its place."""
         self.budget = CALLS_PER_STEP
         self.budget_without_gradient = CALLS_WITHOUT_GRADIENT
 
@@ -122,11 +125,13 @@ class Tracer(QuietMode):
         caller = _real_caller(sys._getframe(1))
         first_node = next_node_number()
         try:
+            if self.precheck is not None:
+                self.precheck(_name_of(func)[0], args, kwargs)
             result = self._stand_in(caller)(func, args, kwargs)
         except Exception as error:
             if self.is_recording():
                 self._record_failure(error, _name_of(func)[0], args, kwargs, caller)
-            error.__traceback__ = error.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
+            error.__traceback__ = past_own_frames(error.__traceback__)
             raise
         op, in_place = _name_of(func)
         if op in ("register_hook", "retain_grad"):

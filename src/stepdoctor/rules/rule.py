@@ -9,25 +9,6 @@ from typing import Any, ClassVar
 from stepdoctor.facts import Influence, Place, TraceAhead
 from stepdoctor.findings import Severity
 
-TOPICS = {
-    "loss": "Backward: a traced backward call is about to run, and its graph is alive",
-    "bad_loss": "Backward: the loss is NaN or infinite; comes before the search for its origin",
-    "backward": "Backward: a backward call has run",
-    "step": "Step: an optimizer has made an update",
-    "zero_grad": "ZeroGrad",
-    "clip": "Clip",
-    "mode_switch": "ModeSwitch",
-    "reseed": "Reseed",
-    "batch": "Batch",
-    "trace": "Trace: a traced step has ended",
-    "bad_number": "BadNumber",
-    "survivors": "Survivors",
-    "crash": "Crash",
-    "unexplained_crash": "Crash: no rule had anything to say of it",
-    "review": "Review: what the rule yields replaces what it yielded at the last review",
-}
-"""A rule hears of a topic by having a method `on_<topic>`, which takes the fact named here."""
-
 EXAMPLE_SETUP = """\
 import copy
 import torch
@@ -73,7 +54,10 @@ Says = Generator[Diagnosis | TraceAhead | Influence, Any, None]
 
 
 class Rule:
-    """Its name is its file's, its family its folder's, and its documentation its docstring."""
+    """Its name is its file's, its family its folder's, and its documentation its docstring.
+
+    It hears of a topic by having a method `on_<topic>`; docs/adding-a-rule.md lists the topics.
+    """
 
     name: ClassVar[str]
     family: ClassVar[str]
@@ -88,8 +72,6 @@ class Rule:
         cls.doc = inspect.cleandoc(sys.modules[cls.__module__].__doc__ or "")
         cls.doc = cls.doc.replace("## Example\n", f"## Example\n\n{_EXAMPLE_KEY}\n")
         cls.summary = cls.doc.partition("\n")[0]
-        if unknown := [topic for topic in cls.topics() if topic not in TOPICS]:
-            raise TypeError(f"{cls.__name__}.on_{unknown[0]} names no topic: {', '.join(TOPICS)}")
 
     @classmethod
     def topics(cls) -> list[str]:

@@ -16,6 +16,7 @@ from stepdoctor.rules import all_rules
 from stepdoctor.rules.rule import Diagnosis, Rule
 from stepdoctor.watcher.ignoring import is_ignored_at
 from stepdoctor.watcher.layers import layer_gradients
+from stepdoctor.watcher.memory import summarise_memory
 from stepdoctor.watcher.settings import Settings, known_rules
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Watcher:
             observer.scene.run("final checks", lambda: observer.settle(finished=finished))
             observer.scene.run("summary", self._summarise)
         self.report.unwatched = [what for what in self.report.unwatched if what != _NO_STEP]
-        if not self.report.steps:
+        if not self.report.steps and not self.report.disabled:
             self.blind_to(_NO_STEP)
 
     def close(self, *, finished: bool = True) -> None:
@@ -105,6 +106,7 @@ class Watcher:
         self.report.history = [Sample(**asdict(p)) for p in self._observer.history.points()]
         self.report.layers = layer_gradients(self._observer.clock.optimizers) or self.report.layers
         self.report.environment |= environment()
+        summarise_memory(self.report, self._observer.devices, self._path)
 
     # What observers call.
 

@@ -1,0 +1,5 @@
+"""What is on the devices."""
+
+
+class DeviceState:
+    """At a crash."""

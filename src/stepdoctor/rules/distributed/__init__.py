@@ -1,0 +1,1 @@
+"""Faults that only show with several processes."""

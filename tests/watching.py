@@ -1,0 +1,84 @@
+"""Runs a script's text under a watch, in this process."""
+
+import contextlib
+import itertools
+import linecache
+import re
+import textwrap
+from dataclasses import dataclass
+
+import stepdoctor
+from stepdoctor.findings import Report
+from stepdoctor.rules.rule import EXAMPLE_SETUP
+
+MARK = "# found here"
+_numbers = itertools.count()
+
+
+@dataclass
+class Outcome:
+    report: Report
+    error: Exception | None
+    variables: dict
+    marked_line: int | None
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.report.findings if finding.is_alarm]
+
+    @property
+    def text(self):
+        first = self.report.findings[0]
+        return " ".join([first.message, first.label, *first.evidence, first.fix])
+
+
+def compiled(script, setup=EXAMPLE_SETUP):
+    source = setup + textwrap.dedent(script)
+    file = f"<cell {next(_numbers)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    marks = [number for number, line in enumerate(source.splitlines(), 1) if MARK in line]
+    return compile(source, file, "exec"), next(iter(marks), None)
+
+
+def run_plain(script, setup=EXAMPLE_SETUP):
+    variables = {"__name__": "script"}
+    exec(compiled(script, setup)[0], variables)
+    return variables
+
+
+def run_watched(script, setup=EXAMPLE_SETUP, gpu=None, **options):
+    """`script` may use the names that rules' examples may: `model`, `x`, `y`, `update`."""
+    code, marked_line = compiled(script, setup)
+    variables, error = {"__name__": "script"}, None
+    with stepdoctor.virtual_gpu(gpu) if gpu else contextlib.nullcontext():
+        try:
+            with stepdoctor.watch(**options) as report:
+                exec(code, variables)
+        except Exception as raised:
+            error = raised
+    assert report.disabled == []
+    return Outcome(report, error, variables, marked_line)
+
+
+def assert_finds(rule, script, *words, **options):
+    """The rule speaks first and alone, at the line that is marked, and uses these words."""
+    outcome = run_watched(script, **options)
+    found = [(finding.rule, finding.line) for finding in outcome.report.findings]
+    assert found[:1] == [(rule, outcome.marked_line)], (found, outcome.error)
+    assert len(outcome.alarms) <= 1, found
+    assert [word for word in words if word not in outcome.text] == [], outcome.text
+    return outcome
+
+
+def assert_quiet(script, **options):
+    outcome = run_watched(script, **options)
+    if outcome.error:
+        raise outcome.error
+    assert outcome.alarms == []
+    return outcome
+
+
+def example_of(rule):
+    """The broken and the repaired script in a rule's documentation."""
+    lines = re.search(r"```diff\n(.*?)```", rule.doc, re.DOTALL)[1].splitlines()
+    return ["\n".join(line[1:] for line in lines if line[:1] != other) for other in "+-"]
