@@ -33,11 +33,15 @@ def cnn():
     return nn.Sequential(*layers, *head), torch.randn(16, 3, 16, 16)
 
 
-def transformer():
-    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+def transformer(width=64):
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2)
-    model = nn.Sequential(nn.Embedding(100, 64), encoder, nn.Flatten(), nn.Linear(32 * 64, 10))
-    return model, torch.randint(100, (8, 32))
+    head = [nn.Flatten(), nn.Linear(32 * width, 10)]
+    return nn.Sequential(nn.Embedding(100, width), encoder, *head), torch.randint(100, (8, 32))
+
+
+def wider_transformer():
+    return transformer(width=128)
 
 
 def seconds_per_step(build, device):
@@ -63,15 +67,15 @@ def seconds_per_step(build, device):
 
 def main():
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
-    print(f"{'model':12} {'plain':>9} {'virtual':>9} {'ratio':>6}")
-    for build in (mlp, cnn, transformer):
+    print(f"{'model':18} {'plain':>9} {'virtual':>9} {'ratio':>6}")
+    for build in (mlp, cnn, transformer, wider_transformer):
         rounds = [
             (seconds_per_step(build, "cpu"), seconds_per_step(build, "cuda")) for _ in range(ROUNDS)
         ]
         plain, virtual = (statistics.median(times) * 1000 for times in zip(*rounds, strict=True))
         ratio = statistics.median(on_gpu / on_cpu for on_cpu, on_gpu in rounds)
         verdict = "" if build is mlp else f"  {'meets' if ratio <= TARGET else 'MISSES'} {TARGET}"
-        print(f"{build.__name__:12} {plain:6.2f} ms {virtual:6.2f} ms {ratio:6.2f}{verdict}")
+        print(f"{build.__name__:18} {plain:6.2f} ms {virtual:6.2f} ms {ratio:6.2f}{verdict}")
 
 
 if __name__ == "__main__":

@@ -522,6 +522,7 @@ def test_makes_the_host_wait(case, syncs_are_errors):
     arithmetic=lambda x: x.sum() * 2,
     indices=lambda x: x[x.long()],
     where=lambda x: torch.where(x > 0, x, x),
+    fill_through_mask=lambda x: x.__setitem__(x > 0, 0.0) or x,
     one_hot=lambda x: F.one_hot(x.long(), 2),
     non_blocking=lambda x: x.to("cpu", non_blocking=True),
 )

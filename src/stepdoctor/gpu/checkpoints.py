@@ -61,7 +61,10 @@ def install(machine: Machine, patches: Patches) -> None:
 
     def load_from_bytes(original: Any, data: bytes) -> Any:
         storage, trailer = original(data), _TRAILER.search(data[-32:])
-        return storage.to(device=trailer[1].decode()) if trailer else storage
+        if trailer:
+            device = machine.resolve(trailer[1].decode())
+            machine.place_storage(storage._untyped_storage, device, "_to_copy")
+        return storage
 
     def move_storage(original: Any, storage: Any, device: Any, non_blocking: bool = False) -> Any:
         source, target = machine.device_of_storage(storage._cdata), machine.resolve(device)

@@ -193,7 +193,6 @@ class OperatorMode(TorchDispatchMode):
         if name in mixing.INDEXING:
             # A mask has to be counted first, unless one number is written through it.
             is_fill = "put" in name and args[2].numel() == 1 and len(args[1]) == 1
-            is_fill = is_fill and self._machine.device_of(args[2]) == HOST
             return not is_fill and any(
                 index.dtype is torch.bool and self._machine.device_of(index) != HOST
                 for index in tensors_in(args[1])
