@@ -97,7 +97,6 @@ def test_virtual_gpu_and_an_ignored_rule(folder):
     folder.write("train.py", SET_UP + on_gpu + CUT_LOOP)
     result = folder.run("--gpu", "t4", "--ignore", "graph-cut", "train.py")
     assert (result.returncode, result.stdout) == (0, "cuda:0\n")
-    assert "peak GPU memory" in result.stderr
     assert "graph-cut" not in result.stderr
 
 

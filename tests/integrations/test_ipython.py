@@ -74,6 +74,11 @@ def test_finding_appears_under_its_cell_each_time_until_mended(cell):
     assert cell(HEALTHY_LOOP) == "stepdoctor: no findings in 12 steps\n"
 
 
+def test_earlier_good_steps_do_not_hide_a_fault(cell):
+    cell(HEALTHY_LOOP)
+    assert "error[graph-cut]" in cell(CUT_LOOP)
+
+
 def test_cause_in_an_earlier_cell(cell):
     cell("def forward(x):\n    return model(x).detach().requires_grad_()")
     defined = cell.number

@@ -19,6 +19,7 @@ import unittest, pytest
 {function("cut", CUT_LOOP)}
 {function("test_healthy", HEALTHY_LOOP)}
 {function("test_ignored", CUT_LOOP.replace("_grad_()", "_grad_()  # stepdoctor: ignore"))}
+{function("test_warning", HEALTHY_LOOP.replace("optimizer.zero_grad()", "pass"))}
 {function("test_crash", "out = model(x).exp(); out += 1; out.sum().backward()")}
 def test_cut():
     cut()
@@ -86,8 +87,14 @@ def test_crash_keeps_its_own_error_and_gains_the_cause(session):
     assert "out += 1" in result.stdout.partition("Captured stepdoctor call")[2]
 
 
+def test_warning_passes_and_is_printed_at_the_end(session):
+    result, cases = session
+    assert list(cases["test_warning"]) == []
+    assert "test_suite.py::test_warning\nwarning[missing-zero-grad]" in result.stdout
+
+
 def test_summary_counts_the_steps(session):
-    assert "watched 72 steps, in 6 of 9 tests" in session[0].stdout
+    assert "watched 84 steps, in 7 of 10 tests" in session[0].stdout
 
 
 def test_nothing_is_loaded_without_the_flag(tmp_path):

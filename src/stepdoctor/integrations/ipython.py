@@ -1,4 +1,4 @@
-"""`%load_ext stepdoctor`: one watch over all later cells, with findings under the cell."""
+"""`%load_ext stepdoctor`: watches all later cells, and prints findings under the cell."""
 
 import dataclasses
 import sys
@@ -114,9 +114,9 @@ class _Notebook:
         self._watcher.start()
         self._mark_cell_start()
 
-    def _end_watch(self) -> None:
+    def _end_watch(self, *, finished: bool = False) -> None:
         self._holding = True
-        self._watcher.close(finished=False)
+        self._watcher.close(finished=finished)
         self._report_cell()
 
     def _mark_cell_start(self) -> None:
@@ -145,10 +145,11 @@ class _Notebook:
             return
         self._holding = True
         self._watcher.settle(finished=not error)
-        if any(finding.is_alarm for finding in self._watcher.report.findings):
-            # The user now mends the fault or repeats it. A watch that remembered it would
-            # neither tell it again, nor tell what it took for its consequences.
-            self._end_watch()
+        report = self._watcher.report
+        if report.steps - self._first_step > 1 or any(f.is_alarm for f in report.findings):
+            # Code is edited between runs of a loop, so each is judged by itself: neither earlier
+            # good steps nor a fault that has been told may hide what goes wrong next.
+            self._end_watch(finished=not error)
             self._start_watch()
         else:
             self._report_cell()
@@ -174,11 +175,13 @@ class _Notebook:
     def _report_cell(self) -> None:
         """Say what happened since the cell began, and nothing for a cell that didn't train."""
         report = self._watcher.report
+        steps = report.steps - self._first_step
         findings = [f for f in report.findings if identity(f) not in self._earlier]
+        # A note about no line and no step is about what an earlier watch left in the globals.
+        findings = [f for f in findings if f.is_alarm or f.line or steps]
         for finding in findings:
             if identity(finding) not in self._shown:
                 self._show(finding)
-        steps = report.steps - self._first_step
         if steps or findings or len(report.disabled) > self._known_disabled:
             unwatched = report.unwatched if steps else []
             cell = dataclasses.replace(report, steps=steps, findings=findings, unwatched=unwatched)
