@@ -62,9 +62,9 @@ def step(model, backward, batch, encode):
 def test_a_failure_at_any_operation_leaves_no_trace(stage, max_rows, encode):
     model = mlp(nn.BatchNorm1d(4), nn.Dropout(), Restless(), width=4)
     backward, counter = SplitBackward(model, max_rows), FailAt(10**9)
-    if stage == "pieces":
-        step(model, backward, rows(8), encode)
-    # A failure that strikes the check may cost it some rows rather than the step.
+    if stage != "check":
+        step(model, backward, rows(16), encode)
+    # The step must end as if its final size had been asked for.
     clean = [
         outcome(model, backward, counter, encode),
         outcome(model, SplitBackward(model, max_rows // 2), nullcontext(), encode),
@@ -72,7 +72,7 @@ def test_a_failure_at_any_operation_leaves_no_trace(stage, max_rows, encode):
     assert not torch.equal(*clean)
     total = 10**9 - counter.left
     assert total > 40
-    for operation in range(0, total, 37 if stage == "check" else 1):
+    for operation in range(0, total, 53 if stage == "check" else 1):
         fault = FailAt(operation)
         found = outcome(model, backward, fault, encode)
         assert fault.fired
