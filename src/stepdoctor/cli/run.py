@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NoReturn
 
 from stepdoctor.cli import halt, interpreter
@@ -42,7 +42,8 @@ class Run:
             from stepdoctor import virtual_gpu
 
             self._virtual_gpu.enter_context(virtual_gpu(self.gpu))
-        self._watcher = Watcher(self.settings, on_finding=self._on_finding, on_step=self._on_step)
+        settings = replace(self.settings, last_step=self.steps)
+        self._watcher = Watcher(settings, on_finding=self._on_finding, on_step=self._on_step)
         self._watcher.report.rank = self.rank
         self._watcher.start()
 
