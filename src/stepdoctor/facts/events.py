@@ -6,7 +6,7 @@ from typing import Literal
 from stepdoctor.facts.devices import DeviceState
 from stepdoctor.facts.parts import Layer, Loader, Optimizer, Weight
 from stepdoctor.facts.replicas import ReplicaState
-from stepdoctor.facts.source import Place, Stack, innermost
+from stepdoctor.facts.source import Place, Stack
 from stepdoctor.facts.values import Value
 
 Gradients = dict[Weight, float | None]
@@ -20,12 +20,12 @@ class Event:
 
     @property
     def place(self) -> Place | None:
-        return innermost(self.stack)
+        return self.stack[0] if self.stack else None
 
 
 @dataclass(eq=False, slots=True)
 class Backward(Event):
-    """One backward call. Only `loss` is taken on every step, the rest on inspected steps."""
+    """One backward call. Only `loss` is taken on every step, the rest in traced steps."""
 
     loss: float | None = None
     scaled: bool = False
@@ -54,6 +54,8 @@ class Step(Event):
     """What the update used, on inspected steps."""
     left: Gradients | None = None
     """What remained after it."""
+    is_first: bool = False
+    """Of this optimizer's."""
 
 
 @dataclass(eq=False, slots=True)
@@ -122,7 +124,7 @@ class Trace:
 class BadNumber(Event):
     """The first NaN or infinity."""
 
-    phase: Literal["input", "forward", "backward", "update", "unknown"]
+    phase: Literal["weights", "input", "forward", "backward", "update", "unknown"]
     op: str = ""
     value: Value | None = None
     """The same call as the trace saw it, in this step or an earlier one."""

@@ -106,15 +106,16 @@ class Optimizer:
     options: dict[str, float] = field(default_factory=dict)
     """The first group's numeric settings, such as `eps`."""
     scheduler: str = ""
+    first_stepped: Place | None = None
     scheduler_born: Stack = ()
 
     @property
     def place(self) -> Place | None:
-        return innermost(self.born)
+        return innermost(self.born) or self.first_stepped
 
     @property
     def name(self) -> str:
-        return (self.place and self.place.target()) or "optimizer"
+        return (self.born[0].target() if self.born else "") or "optimizer"
 
 
 @dataclass(eq=False, slots=True)

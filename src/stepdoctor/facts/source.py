@@ -40,6 +40,9 @@ class Place:
     end_column: int | None
     source: Source = field(compare=False, repr=False)
 
+    def __hash__(self) -> int:
+        return self.line
+
     @property
     def text(self) -> str:
         lines = self.source.lines

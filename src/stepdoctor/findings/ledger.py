@@ -47,7 +47,12 @@ class Ledger:
         self.has_changed |= bool(earlier)
         for finding, ignored in verdicts:
             key = _key(finding)
-            if key in self._entries:
+            if known := self._entries.get(key):  # Found as it happened; this is the full count.
+                if finding.count > known.count:
+                    known.count, known.evidence[: len(finding.evidence)] = (
+                        finding.count,
+                        finding.evidence,
+                    )
                 continue
             if (told := earlier.get(key)) and told.severity == finding.severity:
                 vars(told).update(vars(finding))

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepdoctor.facts import Backward, BadNumber, Value
+from stepdoctor.facts import Backward, BadNumber, Stack, Value
 from stepdoctor.facts.lineage import graph_of
-from stepdoctor.observe import hazards, measures
+from stepdoctor.observe import first_bad, hazards, measures
 from stepdoctor.observe.bad_numbers import BadNumbers
 from stepdoctor.observe.census import Census
 from stepdoctor.observe.clock import Clock
+from stepdoctor.observe.express import Form
 from stepdoctor.observe.flow import Flow
 from stepdoctor.observe.graph import Graph, Node
 from stepdoctor.observe.history import History
@@ -24,9 +25,11 @@ from stepdoctor.observe.reader import Reader
 from stepdoctor.observe.recorder import next_node_number
 from stepdoctor.observe.scaling import Scaling
 from stepdoctor.observe.scene import Scene
+from stepdoctor.patching.frames import user_frames
 from stepdoctor.patching.patches import never_compile
 
 _PART = "backward"
+_LONGEST_BACKLOG = 256
 _MOST_HOOKED_NODES = 20_000
 
 
@@ -66,7 +69,7 @@ class Backwards:
         self._scaling = scaling
         self._in_closure = in_closure
         self._on_failure = on_failure
-        self._hazards = hazards.Hazards()
+        self._hazards = hazards.Hazards(self._note_graph)
         self._is_running = False
         self.graph: Graph | None = None
         """The graph of a traced call that is about to run."""
@@ -84,12 +87,20 @@ class Backwards:
         scene = self._scene
         if self._is_running:
             return original(*args, **kwargs)
-        scene.follow_thread(may_move=self.previous is None)
+        form = None
+        if len(args) == 1 and not kwargs and not scene.pauses and type(args[0]) is Tensor:
+            caller = sys._getframe(2)
+            form = id(caller.f_code), caller.f_lasti, next_node_number() - self.nodes_at_previous
+            stack = scene.express.forms.get(form) if scene.express.steps_left else None
+            if stack is not None and args[0].numel() == 1 and math.isfinite(loss := args[0].item()):
+                return self._run_express(original, args[0], stack, loss)
         if not scene.is_listening():
-            return original(*args, **kwargs)
+            scene.follow_thread(may_move=self.previous is None)
+            if not scene.is_listening():
+                return original(*args, **kwargs)
         self._is_running = True
         scene.pauses += 1
-        call = scene.run(_PART, self._before, args, kwargs)
+        call = scene.run(_PART, self._before, args, kwargs, form)
         try:
             result = original(*args, **kwargs)
         except Exception as error:
@@ -109,11 +120,36 @@ class Backwards:
         scene.run(_PART, self._after, call)
         return result
 
-    def _before(self, args: Any, kwargs: Any) -> _Call:
+    def _run_express(
+        self, original: Callable[..., Any], root: Tensor, stack: Stack, loss: float
+    ) -> None:
+        self._is_running = True
+        try:
+            original(root)
+        except Exception as error:
+            self._scene.run("post-mortem", self._on_failure, error, [root], None)
+            raise
+        finally:
+            self._is_running = False
+        self.nodes_at_previous = next_node_number()
+        self._scene.express.backlog.append((self._after_express, stack, loss))
+        if len(self._scene.express.backlog) > _LONGEST_BACKLOG:
+            self._scene.run(_PART, self._scene.express.catch_up)
+
+    def _after_express(self, stack: Stack, loss: float) -> None:
+        self.previous = Backward(self._scene.step, stack, loss)
+        if self._history.current.loss is None:
+            self._history.current.loss = loss
+        self._scene.emit("backward", self.previous)
+        self._clock.after_backward(scaled=False)
+
+    def _before(self, args: Any, kwargs: Any, direct: Form | None) -> _Call:
         scene = self._scene
         given = args[0] if args else kwargs.get("tensors")
         roots = [given] if isinstance(given, Tensor) else list(measures.tensors_in(given))
-        event = Backward(scene.step, scene.places.here(3), in_closure=self._in_closure())
+        event = Backward(
+            scene.step, scene.places.here(3 if scene.traced else 1), in_closure=self._in_closure()
+        )
         call = _Call(event, roots)
         if not roots or torch._C._are_functorch_transforms_active():
             return call
@@ -122,15 +158,26 @@ class Backwards:
         loss = self._scaling.take_unscaled()
         event.scaled = loss is not None
         is_on_device = self._read_loss(roots[0] if loss is None else loss, call)
-        if self._clock.is_inspecting:
+        if scene.traced and self._clock.is_inspecting:
             event.create_graph = bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
             event.in_anomaly_mode = torch.is_anomaly_enabled()
             self._inspect(call)
-        if call.flow is None and roots[0].grad_fn is not None and not self._bad_numbers.is_spoilt:
-            form = event.place, next_node_number() - self.nodes_at_previous
-            if suspects := self._hazards.find(roots[0], form):
+        if roots[0].grad_fn is not None and not self._bad_numbers.is_spoilt:
+            form = id(event.place), next_node_number() - self.nodes_at_previous
+            suspects = self._hazards.find(roots[0], form)
+            if suspects and call.flow is None:
                 self._hook_hazards(call, suspects, is_on_device)
-        if self.previous is None or self.previous.place is not event.place:
+            is_plain = event.loss is not None and not (
+                suspects or is_on_device or event.scaled or event.in_closure
+            )
+            calls = (
+                user_frames(1) if direct and is_plain and direct not in scene.express.forms else ()
+            )
+            if direct and calls and (id(calls[0][0]), calls[0][1]) == direct[:2]:
+                scene.express.admit(direct, event.stack[:1])
+        elif roots[0].requires_grad and roots[0].is_leaf:
+            self._note_graph("none")
+        if self.previous is None or self.previous.stack[:1] != event.stack[:1]:
             scene.notice(("backward", event.place), steps=2)
         return call
 
@@ -170,9 +217,6 @@ class Backwards:
         known = set(event.reached)
         others = [t for t, w in scene.registry.weights.items() if w.optimized and w not in known]
         call.measured = reached + others
-        if not scene.traced:
-            call.measured = []
-            return
         event.before = self._census.gradients(call.measured)
         if self._clock.leader is None or not all(weight.optimized for weight in event.reached):
             event.weights_changed = self._census.compare(reached)
@@ -185,16 +229,28 @@ class Backwards:
             scene.audience.tell("loss", event)
             self.graph = None
         if len(graph.edges) <= _MOST_HOOKED_NODES and not measures.is_capturing():
-            call.flow = Flow(partial(scene.fail, "gradient flow"))
+            call.flow = self._new_flow(call)
             for node in graph.edges:
                 call.flow.hook(node, call.flow.look_closely)
+
+    def _note_graph(self, kind: Hashable) -> None:
+        """Trace a graph of a new kind, to learn its lines before one of them goes bad."""
+        self._scene.notice(("graph", kind))
+
+    def _new_flow(self, call: _Call) -> Flow:
+        roots = call.roots
+
+        def search_forward() -> BadNumber:
+            return first_bad.from_graph(Graph(roots), self._outlines, BadNumber(0, (), "unknown"))
+
+        return Flow(partial(self._scene.fail, "gradient flow"), search_forward)
 
     def _hook_hazards(
         self, call: _Call, suspects: list[tuple[Node, Position]], is_on_device: bool
     ) -> None:
         if type(call.roots[0]) is not Tensor or measures.is_capturing():
             return
-        flow = call.flow = Flow(partial(self._scene.fail, "gradient flow"))
+        flow = call.flow = self._new_flow(call)
         for node, position in suspects:
             if is_on_device:
                 spoilt = partial(self._blame_late, call.event, position)
@@ -218,6 +274,8 @@ class Backwards:
             self._bad_numbers.after_backward(has_optimizer=bool(self._clock.optimizers))
         self.previous, self.nodes_at_previous = event, next_node_number()
         self._scene.emit("backward", event)
+        if call.measured:
+            self._scene.audience.tell("gradients", event)
         if event.root is not None:
             self._scene.recorder.latest_loss = event.root
             for value in graph_of(event.root):
@@ -227,11 +285,13 @@ class Backwards:
     def _blame(self, call: _Call, node: Node, number: BadNumber) -> None:
         graph = call.graph or Graph(call.roots)
         number.step, number.stack = call.event.step, call.event.stack
-        number.value = self._outlines.maker(node, graph)
+        if number.phase == "backward":
+            number.value = self._outlines.maker(node, graph)
         if selection := hazards.selection_after(node, graph):
             number.hidden_by = self._outlines.maker(selection, graph)
         is_singular = 0 in number.example or any(map(math.isnan, number.example))
-        is_overflow = call.event.scaled and not (is_singular and hazards.is_hazard(node, graph))
+        is_fault = number.phase != "backward" or (is_singular and hazards.is_hazard(node, graph))
+        is_overflow = call.event.scaled and not is_fault
         self._bad_numbers.bad_gradient(number, is_overflow_of_scale=is_overflow)
 
     def _measure_effect(self, call: _Call) -> None:

@@ -42,8 +42,10 @@ class BadNumbers:
         number = BadNumber(scene.step, stack, "unknown")
         number.result = first_bad.name_of(*measures.span(bad))
         if weights := self._spoilt_weights():
-            number.phase, number.weights, number.exact = "update", weights, False
-            number.step, number.optimizer = max(0, scene.step - 1), self._holder(weights[0])
+            holder = self._holder(weights[0])
+            number.phase = "update" if weights[0].moved or (holder and holder.steps) else "weights"
+            number.step, number.optimizer = max(0, scene.step - 1), holder
+            number.weights, number.exact = weights, False
             return number
         if bad.grad_fn is not None:
             first_bad.from_graph(Graph([bad]), self._outlines, number)
@@ -92,6 +94,7 @@ class BadNumbers:
 
     def _hold(self, number: BadNumber, *, is_overflow_of_scale: bool) -> None:
         self._analyses += 1
+        self._scene.express.steps_left = 0
         self.pending, self._is_overflow_of_scale = number, is_overflow_of_scale
         if not is_overflow_of_scale:
             self._on_suspicion()
@@ -155,6 +158,9 @@ class BadNumbers:
         self.is_spoilt = outcome in ("applied", "stalled", "ended")
         if self.is_spoilt or not self._is_overflow_of_scale:
             number.outcome = outcome  # type: ignore[assignment]
+            if number.value is None and number.op:
+                number.value = self._scene.recorder.only_untraced_call(number.op)
+                number.exact = False
             self._scene.registry.survey()
             self._scene.audience.tell("bad_number", number)
 

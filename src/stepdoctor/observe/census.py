@@ -12,7 +12,7 @@ from stepdoctor.observe.registry import Registry
 from stepdoctor.observe.weak import WeakTable
 
 _PATIENCE = 256
-"""For how many steps a gradient that stays zero is looked at between inspections."""
+"""For how many steps a gradient that stays missing or zero is looked at between inspections."""
 
 
 @dataclass
@@ -64,10 +64,10 @@ class Census:
             if index >= min(len(tensors), len(optimizer.weights)):
                 continue
             weight, gradient = optimizer.weights[index], tensors[index].grad
-            if gradient is None:
-                self._tally(weight, None, step)
-            elif step - (weight.silent_since or 0) > _PATIENCE:
+            if step - (weight.silent_since or 0) > _PATIENCE:
                 silent.remove(index)
+            elif gradient is None:
+                self._tally(weight, None, step)
             elif not weight.steps_with_gradient or (turn == step % len(silent) and gradient.is_cpu):
                 # On a GPU, only that there is a gradient; its size would cost a read.
                 (norm,) = measures.norms([gradient]) if gradient.is_cpu else (1.0,)

@@ -1,7 +1,7 @@
 """Listens to the first few calls of each line that clips gradients."""
 
 import math
-from collections import Counter
+import sys
 from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepdoctor.facts import Clip, Place, Stack
+from stepdoctor.facts import Clip, Stack
 from stepdoctor.observe.census import Census
 from stepdoctor.observe.scaling import Scaling
 from stepdoctor.observe.scene import Scene
@@ -23,7 +23,7 @@ class Clipping:
         self._scene = scene
         self._census = census
         self._scaling = scaling
-        self._calls: Counter[Place | None] = Counter()
+        self._calls: dict[tuple[int, int], int] = {}
         home = torch.nn.utils.clip_grad
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             scene.patches.wrap(home, name, self._around)
@@ -34,7 +34,10 @@ class Clipping:
         scene = self._scene
         if not scene.is_listening():
             return original(*args, **kwargs)
-        stack = scene.run("clipping", self._site_to_inspect)
+        caller = sys._getframe(2)
+        site = id(caller.f_code), caller.f_lasti
+        calls = self._calls[site] = self._calls.get(site, 0) + 1
+        stack = scene.run("clipping", scene.places.here, 1) if calls <= _CALLS_PER_LINE else None
         if stack is not None and (args or "parameters" in kwargs):
             given, rest = (args[0], args[1:]) if args else (kwargs.pop("parameters"), ())
             tensors = [given] if isinstance(given, Tensor) else list(given)
@@ -44,12 +47,6 @@ class Clipping:
             limit = rest[0] if rest else kwargs.get("max_norm", kwargs.get("clip_value"))
             scene.run("clipping", self._describe, stack, tensors, limit)
         return scene.unheard(original, args, kwargs)
-
-    def _site_to_inspect(self) -> Stack | None:
-        stack = self._scene.places.here(1)
-        place = stack[0] if stack else None
-        self._calls[place] += 1
-        return stack if self._calls[place] <= _CALLS_PER_LINE else None
 
     def _describe(self, stack: Stack, tensors: list[Tensor], limit: Any) -> None:
         if isinstance(limit, int | float) and all(isinstance(t, Tensor) for t in tensors):

@@ -63,13 +63,13 @@ class Clock:
         if self._counts_backwards:
             self._advance(self.backwards)
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        if self.leader is None:
-            self.leader = optimizer
-            if self._counts_backwards:  # Those calls were not steps after all.
-                self._scene.step = 0
-                self._scene.schedule.restart(0)
-                self._history.restart()
+    def appoint(self, first: Optimizer) -> None:
+        """From now on, a step is one of this optimizer's updates."""
+        self.leader = first
+        if self._counts_backwards:  # Those calls were not steps after all.
+            self._scene.step = 0
+            self._scene.schedule.restart(0)
+            self._history.restart()
 
     def after_update(self, optimizer: Optimizer) -> None:
         missed = 0
@@ -93,12 +93,13 @@ class Clock:
         self._reader.has_read = False
         self.backwards_this_step = 0
         scene.inspected = schedule.is_inspected(step)
-        if scene.inspected and step in (6, 16, 64):
-            self._find_survivors()
-        if schedule.is_traced(step):
-            scene.begin_trace(whole=True)
-        if schedule.is_reviewed(step):
-            self.review(final=False, finished=False)
+        if scene.inspected:
+            if step in (7, 16, 64):
+                self._find_survivors()
+            if schedule.is_reviewed(step):
+                self.review(final=False, finished=False)
+            if schedule.is_traced(step):
+                scene.begin_trace(whole=True)
         scene.audience.stepped(step)
 
     def end_trace(self) -> None:

@@ -25,16 +25,31 @@ class Data:
         self._on_batch = on_batch
         self._loaders: WeakTable[Loader] = WeakTable()
         """By loader, and by each of its iterators."""
-        self.latest: Loader | None = None
+        self._batches_to_examine = 0
+        self._last_started: Loader | None = None
         scene.listen(_PART, DataLoader, "__init__", after=self._built)
         scene.listen(_PART, DataLoader, "__iter__", after=self._started)
-        scene.listen(_PART, dataloader._BaseDataLoaderIter, "__next__", after=self._delivered)
+        scene.listen(
+            _PART,
+            dataloader._BaseDataLoaderIter,
+            "__next__",
+            after=self._delivered,
+            only_if=lambda: scene.traced or self._batches_to_examine or on_batch,
+        )
         # Not `torch.manual_seed` itself, which the compiler replaces when it is imported.
         self._listen_to_seed(torch.random, "_manual_seed_impl", "torch")
         self._listen_to_seed(random, "seed", "random")
         scene.patches.when_imported(
             "numpy.random", lambda m: self._listen_to_seed(m, "seed", "numpy")
         )
+
+    @property
+    def latest(self) -> Loader | None:
+        """Of the loaders that are being iterated over, the last to have started."""
+        running = [
+            record for key, record in self._loaders.items() if not isinstance(key, DataLoader)
+        ]
+        return running[-1] if running else self._last_started
 
     def _listen_to_seed(self, module: Any, name: str, generator: str) -> None:
         self._scene.listen(_PART, module, name, partial(self._seeding, generator))
@@ -63,13 +78,17 @@ class Data:
     def _started(self, args: Any, kwargs: Any, iterator: Any) -> None:
         record = self._loaders.get(args[0]) or self._built(args, kwargs, None)
         record.epochs += 1
+        self._last_started = record
         self._loaders.set(iterator, record)
+        if record.epochs <= _FIRST_EPOCHS:
+            self._batches_to_examine = 2 * _FIRST_BATCHES
         if record.epochs == 1:
             self._scene.notice(("loader", record.place))
 
     def _delivered(self, args: Any, kwargs: Any, batch: Any) -> None:
         scene, iterator = self._scene, args[0]
-        record = self.latest = self._loaders.get(iterator)
+        record = self._loaders.get(iterator)
+        self._batches_to_examine = max(0, self._batches_to_examine - 1)
         if record is None:
             return
         if self._on_batch:

@@ -10,6 +10,7 @@ from torch import Tensor
 from stepdoctor.facts import BadNumber
 from stepdoctor.observe import first_bad, measures
 from stepdoctor.observe.graph import Graph, Node, op_of, saved
+from stepdoctor.observe.hazards import ELEMENTWISE
 from stepdoctor.observe.reader import Reader
 
 _Gradients = tuple[Tensor | None, ...]
@@ -18,8 +19,11 @@ _Gradients = tuple[Tensor | None, ...]
 class Flow:
     """The hooks of one backward call."""
 
-    def __init__(self, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, fail: Callable[[Exception], None], search_forward: Callable[[], BadNumber]
+    ) -> None:
         self._fail = fail
+        self._search_forward = search_forward
         self._handles: list[Any] = []
         self._passed: dict[Node, list[bool]] = {}
         """For each input of each node: did any gradient go that way?"""
@@ -70,10 +74,16 @@ class Flow:
             reader.later(sums, judge)
 
     def _note_bad(self, node: Node, sent: _Gradients, received: _Gradients) -> None:
-        if self.spoilt or not all(measures.is_finite(g) for g in received if g is not None):
-            return
         bad = next((g for g in sent if g is not None and not measures.is_finite(g)), None)
-        if bad is None:
+        if self.spoilt or bad is None:
+            return
+        if any(math.isnan(measures.span(tensor)[1] or 0) for tensor in saved(node).values()):
+            # The forward pass had a NaN that the loss ignored. What came before is not freed yet.
+            number = self._search_forward()
+            if number.phase == "forward" or op_of(node) not in ELEMENTWISE:
+                self.spoilt = node, number
+                return
+        if not all(measures.is_finite(g) for g in received if g is not None):
             return
         number = BadNumber(0, (), "backward", op_of(node))
         number.result = first_bad.name_of(*measures.span(bad))
@@ -92,9 +102,8 @@ class Flow:
             sent = (self._passed.get(user, ())[i : i + 1] for user, i in consumers.get(node, ()))
             return node in graph.roots or any(map(any, sent))
 
-        # A node's consumers are newer than it, so one pass from the newest settles them all.
         nearest: dict[Node, Node] = {}
-        for node in (*reversed(graph.in_order()), *leaves):
+        for node in graph.as_backward_runs():
             if received(node):
                 continue
             above = [

@@ -1,7 +1,9 @@
 """The one walk of the autograd graph, and safe access to what its nodes saved."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -38,6 +40,17 @@ class Graph:
         """As the forward pass made them."""
         return sorted(self.edges, key=lambda node: node._sequence_nr())
 
+    def as_backward_runs(self) -> list[Node]:
+        """Leaves included, each after all of its consumers."""
+        waiting = Counter(source for sources in self.edges.values() for source in sources)
+        order = [root for root in self.roots if not waiting[root]]
+        for node in order:
+            for source in self.edges.get(node, ()):
+                waiting[source] -= 1
+                if source is not None and not waiting[source]:
+                    order.append(source)
+        return order
+
     def consumers(self) -> dict[Node, list[tuple[Node, int]]]:
         found: dict[Node, list[tuple[Node, int]]] = {}
         for node, sources in self.edges.items():
@@ -48,7 +61,12 @@ class Graph:
 
 def op_of(node: Node) -> str:
     """`log_softmax` for a `LogSoftmaxBackward0`."""
-    name = re.sub(r"Backward\d*$", "", type(node).__name__)
+    return _op_named(type(node).__name__)
+
+
+@cache
+def _op_named(node_name: str) -> str:
+    name = re.sub(r"Backward\d*$", "", node_name)
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 

@@ -5,8 +5,9 @@ operands. Hooking every node would double a step's time, so only these are hooke
 them is remembered so that the graph need not be walked.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -26,15 +27,18 @@ _SINGULAR = frozenset(
 _CLAMPS = ("ClampBackward1", "ClampMinBackward0")
 SELECTIONS = frozenset({"where", "masked_fill", "index", "masked_select", "nan_to_num", "nansum"})
 """These drop a bad number from the result, but pass it a zero gradient, and 0 * NaN is NaN."""
-_SPOILT_WHEN_DROPPED = frozenset(
-    {"pow", "mul", "div", "softmax", "log_softmax", "mse_loss", "smooth_l1_loss", "huber_loss"}
-    | {"binary_cross_entropy_with_logits", "var", "abs"}
+ELEMENTWISE = frozenset(
+    {"pow", "mul", "div", "abs", "mse_loss", "smooth_l1_loss", "huber_loss"}
+    | {"binary_cross_entropy_with_logits"}
     | _SINGULAR_AT_ZERO
 )
+_SPOILT_WHEN_DROPPED = ELEMENTWISE | {"softmax", "log_softmax", "var"}
 
 
 @dataclass
 class _Route:
+    kind: Hashable
+    """Differs between graphs that come from different code, not just from longer loops."""
     steps: list[tuple[int, int, type]] = field(default_factory=list)
     """From the root: an earlier step, which of its inputs to take, and the type of node there."""
     hazards: list[tuple[int, Position]] = field(default_factory=list)
@@ -75,6 +79,18 @@ def is_hazard(node: Node, graph: Graph) -> bool:
     return op == "pow" or (op == "linalg_vector_norm" and node._saved_ord < 1)
 
 
+def _is_masked_softmax(node: Node, graph: Graph) -> bool:
+    """Its mask may differ by sample, and so one day hide a whole row that the loss ignores."""
+    source = graph.edges[node][0] if op_of(node) == "softmax" else None
+    if source not in graph.edges:
+        return False
+    if op_of(source) == "masked_fill":
+        mask = saved(source).get("mask")
+        is_square = mask is not None and mask.dim() > 1 and mask.numel() == mask.shape[-1] ** 2
+        return not is_square  # One square for the whole batch is a causal mask.
+    return op_of(source) in ("add", "baddbmm", "where") and None in graph.edges[source]
+
+
 def selection_after(node: Node, graph: Graph) -> Node | None:
     for _ in range(4):
         if node not in graph.parent:
@@ -86,7 +102,8 @@ def selection_after(node: Node, graph: Graph) -> Node | None:
 
 
 class Hazards:
-    def __init__(self) -> None:
+    def __init__(self, on_graph: Callable[[Hashable], None]) -> None:
+        self._on_graph = on_graph
         self._routes: dict[Hashable, _Route] = {}
         self._ever_found = False
 
@@ -99,6 +116,7 @@ class Hazards:
         found = None if route is None else _follow(root.grad_fn, route)
         if found is None:
             route = _plan(Graph([root]))
+            self._on_graph(route.kind)
             self._ever_found |= bool(route.hazards)
             if not is_full:
                 self._routes[form] = route
@@ -108,12 +126,15 @@ class Hazards:
 
 def _plan(graph: Graph) -> _Route:
     hazards = [node for node in graph.edges if is_hazard(node, graph)][:_MOST_HOOKS]
+    # A NaN in any attention layer but the last spreads to every position, and so to the loss.
+    hazards += islice((node for node in graph.edges if _is_masked_softmax(node, graph)), 1)
+    route = _Route((frozenset(map(type, graph.edges)), min(len(hazards), 8)))
     if not hazards:
-        return _Route()
-    route = _Route([(0, 0, type(graph.roots[0]))])
+        return route
+    route.steps.append((0, 0, type(graph.roots[0])))
     step_of = {graph.roots[0]: 0}
     positions = positions_in(graph)
-    for hazard in hazards:
+    for hazard in dict.fromkeys(hazards):
         path = [hazard]
         while path[-1] not in step_of:
             path.append(graph.parent[path[-1]][0])

@@ -14,10 +14,11 @@ def measure_influence(request: Influence, graph: Graph, recorder: Recorder) -> l
     nodes = graph.in_order()
 
     def index_of(value: Value) -> int | None:
-        made = [
-            i for i, node in enumerate(nodes) if recorder.maker_of(node._sequence_nr()) is value
-        ]
-        return made[-1] if made else None
+        for node in graph.edges:  # Of a call's nodes, the one nearest the loss made its result.
+            if recorder.maker_of(node._sequence_nr()) is value:
+                fits = tuple(node._input_metadata[0].shape) == value.shape
+                return nodes.index(node) if fits else None
+        return None
 
     first, last = index_of(request.source), index_of(request.output)
     if first is None or last is None or recorder.has_tensor_hooks:
@@ -41,7 +42,7 @@ def measure_influence(request: Influence, graph: Graph, recorder: Recorder) -> l
             retain_graph=True,
             allow_unused=True,
         )
-    return None if gradient is None else gradient.float().norm(dim=-1).flatten().tolist()
+    return None if gradient is None else list(gradient.float().norm(dim=-1).flatten().tolist())
 
 
 def _can_run_twice(node: Node) -> bool:

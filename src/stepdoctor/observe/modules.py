@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepdoctor.facts import Layer, ModeSwitch, Place, innermost
+from stepdoctor.facts import Layer, ModeSwitch, innermost
 from stepdoctor.observe.scene import Scene
 from stepdoctor.patching.frames import is_users
 
@@ -17,14 +17,13 @@ _PART = "modules"
 class Modules:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
-        self.grad_disabled_at: Place | None = None
         scene.listen(_PART, nn.Module, "__init__", after=self._built)
         scene.listen(_PART, nn.Module, "__setstate__", after=self._copied)
         scene.listen(_PART, nn.Module, "load_state_dict", self._loading, opaque=True)
         scene.listen(_PART, nn.Module, "train", self._switching, opaque=True)
         scene.listen(_PART, torch.no_grad, "__enter__", self._without_gradients)
         scene.listen(_PART, torch.inference_mode, "__enter__", self._without_gradients)
-        scene.listen(_PART, torch.set_grad_enabled, "__init__", self._setting_grad_mode)
+        scene.listen(_PART, torch.set_grad_enabled, "__enter__", self._setting_grad_mode)
         scene.listen(_PART, torch.utils, "swap_tensors", self._swapping)
 
     def _built(self, args: Any, kwargs: Any, result: None) -> Layer:
@@ -43,7 +42,9 @@ class Modules:
             frame = frame.f_back
         layer = scene.registry.layer(module, scene.places.stack(calls[:8]))
         layer.born_in = born_in[0] if born_in else None
-        if scene.traced and scene.tracer.is_spent and not born_in:
+        if scene.step:
+            scene.notice(("late module", layer.place), steps=3)
+        elif scene.tracer.is_spent and not born_in:
             scene.notice(
                 ("module", layer.place), steps=0
             )  # Set-up's data may have used the budget.
@@ -68,14 +69,16 @@ class Modules:
         scene.emit("mode_switch", switch)
 
     def _without_gradients(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._notice_evaluation()
+
+    def _notice_evaluation(self) -> None:
         scene = self._scene
-        if not scene.pauses and torch.is_grad_enabled():
-            scene.notice(("no_grad", innermost(scene.places.here(1)), scene.step > 0))
+        scene.notice(("no_grad", innermost(scene.places.here(1)), scene.step > 0))
 
     def _setting_grad_mode(self, args: Any, kwargs: Any) -> None:
-        if not self._scene.pauses and not (args[1] if len(args) > 1 else kwargs.get("mode")):
-            self.grad_disabled_at = innermost(self._scene.places.here(1))
-            self._without_gradients(args, kwargs)
+        if not args[0].mode:
+            self._notice_evaluation()
 
     def _swapping(self, args: Any, kwargs: Any) -> None:
         """torch refuses to swap tensors that have weak references."""

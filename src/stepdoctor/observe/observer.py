@@ -40,8 +40,7 @@ _attached: "weakref.WeakSet[Observer]" = weakref.WeakSet()
 def _leave_forked_child() -> None:
     """A loader's worker inherits our patches; its work is not the run's."""
     for observer in _attached:
-        observer.scene.active = False
-        observer.scene.sync()
+        observer.scene.stop()
 
 
 if sys.platform != "win32":
@@ -82,7 +81,7 @@ class Observer:
             self._post_mortem.backward_failed,
         )
         Clipping(scene, census, scaling)
-        self._modules = Modules(scene)
+        Modules(scene)
         self._data = Data(scene, self.saver.keep_batch if self.saver else None)
         self.devices = Devices(scene)
         self._ranks = Ranks(scene, self.clock)
@@ -91,8 +90,7 @@ class Observer:
         scene.sync()
 
     def detach(self) -> None:
-        self.scene.active = False
-        self.scene.sync()
+        self.scene.stop()
         self.scene.tracer.retire()
         self.scene.patches.close()
         self.scene.recorder.forget()
@@ -122,7 +120,14 @@ class Observer:
         crash, suspects = self._post_mortem.examine(error)
         crash.loader, crash.environment = self._data.latest, environment()
         if not torch.is_grad_enabled():
-            crash.grad_disabled_at = self._modules.grad_disabled_at
+            # It is not listened to, as every optimizer's step calls it twice.
+            switches = scene.places.calls_of("set_grad_enabled")
+            lasting = (
+                p
+                for p in switches
+                if p.text.strip().startswith(p.code[:8]) and "True" not in p.code
+            )
+            crash.grad_disabled_at = next(lasting, None)
         scene.run("devices", self.devices.examine, error, crash)
         scene.run("ranks", self._ranks.examine, error, crash)
         if self.saver:
@@ -153,7 +158,8 @@ class Observer:
             script = vars(sys.modules["__main__"]).values()
             tensors = [thing for thing in script if type(thing) is Tensor]
             losses = [t for t in tensors if standing(t) == "computed" and t.numel() == 1]
-            self._bad_numbers.in_leftovers(losses, (), crashed=False)
+            if self.clock.backwards:
+                self._bad_numbers.in_leftovers(losses, (), crashed=False)
         self.clock.review(final=True, finished=finished)
 
 

@@ -1,7 +1,8 @@
 """Turns running code into places."""
 
+import ast
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import CodeType
 
@@ -32,8 +33,16 @@ class Places:
             self._sources[file] = Source(linecache.getlines(file))
         return self._sources[file]
 
+    def calls_of(self, name: str) -> Iterator[Place]:
+        """Where the files seen so far call a function or method of this name."""
+        for file, source in self._sources.items():
+            for node in source.nodes:
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == name:
+                    if not ast.unparse(node.func).startswith(("math.", "np.", "self.", "wandb.")):
+                        yield Place(file, 0, 0, None, None, source).of(node)
+
     def stack(self, calls: Iterable[Call]) -> Stack:
         return tuple([self.place(*call) for call in calls])
 
     def here(self, limit: int = 8) -> Stack:
-        return self.stack(user_frames(limit))
+        return tuple([self.place(*call) for call in user_frames(limit)])

@@ -279,6 +279,14 @@ class Recorder:
         """The same call, when it was last traced."""
         return self._latest.get((call.place, call.layer, call.op))
 
+    def only_untraced_call(self, op: str) -> Value | None:
+        """The one call of this name in the user's files that no trace has seen, if it is one."""
+        seen = {
+            (place.file, place.end_line) for place, _, name in self._latest if place and name == op
+        }
+        unseen = [p for p in self._places.calls_of(op) if (p.file, p.end_line) not in seen]
+        return Value(op, (unseen[0],), self.trace.step) if len(unseen) == 1 else None
+
     def maker_of(self, node_number: int) -> Value | None:
         """The traced call that made an autograd node."""
         for spans in (*reversed(self._nodes), self._first_nodes):

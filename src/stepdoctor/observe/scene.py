@@ -9,6 +9,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from stepdoctor.facts import Trace
 from stepdoctor.facts.events import Event
 from stepdoctor.observe import tracer
+from stepdoctor.observe.express import Express
 from stepdoctor.observe.places import Places
 from stepdoctor.observe.recorder import Recorder
 from stepdoctor.observe.registry import Registry
@@ -26,6 +27,7 @@ class Audience(Protocol):
     """Whoever the facts are for."""
 
     def tell(self, topic: str, fact: object) -> None: ...
+    def may_lag(self) -> bool: ...
     def stepped(self, steps: int) -> None: ...
     def disable(self, part: str, error: Exception) -> None: ...
     def blind_to(self, what: str) -> None: ...
@@ -40,13 +42,14 @@ class Scene:
         self.registry = Registry()
         self.recorder = Recorder(self.places, self.registry)
         self.tracer = tracer.Tracer(self.recorder, lambda error: self.fail("trace", error))
+        self.express = Express()
         self.step = 0
         self.traced = self.inspected = True
         self.pauses = 0
         """While above zero the mode stays off: in backward, in an update, in compiled code."""
         self.active = True
         self.overhearers: dict[str, list[Callable[[Any], None]]] = {}
-        """By topic: observers that build on the events of others."""
+        """By topic: observers that build on the events of others, and must hear them at once."""
         self._busy = False
         self.failed: set[str] = set()
         self.refill()
@@ -69,6 +72,8 @@ class Scene:
         compiler = set_eval_frame(None)
         was_busy, self._busy, self.tracer.muted = self._busy, True, True
         try:
+            if self.express.backlog:
+                self.express.catch_up()
             return None if part in self.failed else work(*args)
         except Exception as error:
             self.fail(part, error)
@@ -115,15 +120,17 @@ class Scene:
         after: Callable[..., Any] | None = None,
         *,
         opaque: bool = False,
+        only_if: Callable[[], object] | None = None,
     ) -> None:
         """Call `before(args, kwargs)` and `after(args, kwargs, result)` around a function.
 
-        Nothing is heard or traced inside an `opaque` one.
+        Nothing is heard or traced inside an `opaque` one. `only_if` spares the cost of
+        listening where nothing would come of it.
         """
 
         @never_compile
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not self.is_listening():
+            if self.pauses or (only_if and not only_if()) or not self.is_listening():
                 return original(*args, **kwargs)
             if before:
                 self.run(part, before, args, kwargs)
@@ -151,6 +158,11 @@ class Scene:
         elif thread in self.tracer.installed and not wanted:
             self.tracer.remove()
 
+    def stop(self) -> None:
+        self.active = False
+        self.express.steps_left, self.express.backlog = 0, []
+        self.sync()
+
     def trace_ahead(self, steps: int = 1) -> None:
         """Trace what is left of this step, and `steps` more."""
         if self.schedule.extend(self.step, steps) and not self.traced:
@@ -170,5 +182,6 @@ class Scene:
 
     def begin_trace(self, *, whole: bool) -> None:
         self.traced = self.inspected = True
+        self.express.steps_left = 0
         self.recorder.begin(Trace(self.step, whole))
         self.refill()

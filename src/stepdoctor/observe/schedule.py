@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 
-_FIRST_STEPS = 3
+_FIRST_STEPS = 4
 _MOST_NOVELTIES = 96
 _MOST_ON_SUSPICION = 48
 
 
 class Schedule:
-    def __init__(self, trace_at: frozenset[int], trace_all: bool) -> None:
+    def __init__(self, trace_at: frozenset[int], trace_all: bool, last_step: int | None) -> None:
+        self._last_step = last_step
         self._asked = {step + offset for step in trace_at for offset in (-1, 0, 1)}
         self.trace_all = trace_all
         self._until = _FIRST_STEPS - 1
@@ -25,10 +26,18 @@ class Schedule:
 
     def is_inspected(self, step: int) -> bool:
         """Gradients and weights are measured, which costs far less than a trace."""
-        return step <= 8 or _is_power_of_two(step) or self.is_traced(step)
+        is_due = step <= 8 or step <= self._until or _is_power_of_two(step)
+        return is_due or self.trace_all or step in self._asked
+
+    def uneventful_from(self, step: int) -> int:
+        """How many steps from this one on are not inspected, and end with nothing to do."""
+        due = [1 << step.bit_length(), (step // 32 + 1) * 32, *(s for s in self._asked if s > step)]
+        if self._last_step is not None and self._last_step > step:
+            due.append(self._last_step)
+        return 0 if self.is_inspected(step) or step % 32 == 0 else min(due) - step - 1
 
     def is_reviewed(self, step: int) -> bool:
-        return step > 128 and _is_power_of_two(step - 1)
+        return step >= 128 and _is_power_of_two(step)
 
     def extend(self, step: int, more: int) -> bool:
         """Trace this step and `more` after it, unless the allowance for that is spent."""

@@ -67,7 +67,8 @@ def user_frames(limit: int = 8) -> tuple[Call, ...]:
     calls: list[Call] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(calls) < limit:
-        if is_users(frame):
+        # Most frames are known to be a library's, and this runs in every step.
+        if _is_user_file.get(frame.f_code.co_filename) is not False and is_users(frame):
             calls.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return tuple(calls)

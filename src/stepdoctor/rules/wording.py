@@ -61,8 +61,9 @@ def is_layers_own(value: Value) -> bool:
 
 
 def written_at(value: Value) -> Place | None:
-    """Where the user chose this call: for a ready-made layer, the line that built it."""
-    built = value.layer.place if is_layers_own(value) and value.layer else None
+    """Where the user chose this call: for a layer in a `Sequential`, the line that built it."""
+    is_unnamed = len(value.callers) > 1 and value.callers[1][0].kind == "Sequential"
+    built = value.layer.place if is_unnamed and is_layers_own(value) and value.layer else None
     return built or value.place
 
 

@@ -15,6 +15,8 @@ class Settings:
     trace_at: frozenset[int] = frozenset()
     trace_all: bool = False
     save_failure: Path | None = None
+    last_step: int | None = None
+    """The count of steps at which the run will be ended."""
     entry: str | None = None
     """The script, which counts as the user's code even where it is installed as a package."""
 

@@ -32,7 +32,11 @@ class Watcher:
         on_finding: Callable[[Finding], None] | None = None,
         on_step: Callable[[int], None] | None = None,
     ) -> None:
-        """`on_finding` hears of each new finding once; `on_step` gets the count after each step."""
+        """`on_finding` hears of each new finding once.
+
+        `on_step` gets the count after each step: at once when it is a power of two or
+        `settings.last_step`, and otherwise perhaps a few dozen steps late.
+        """
         self.report = Report()
         self._settings = settings
         self._on_finding = on_finding
@@ -60,7 +64,7 @@ class Watcher:
             from stepdoctor.observe.observer import Observer, environment
             from stepdoctor.observe.schedule import Schedule
 
-            schedule = Schedule(settings.trace_at, settings.trace_all)
+            schedule = Schedule(settings.trace_at, settings.trace_all, settings.last_step)
             self._observer = Observer(self, schedule, settings.save_failure)
             self._patches.callback(self._observer.detach)
             self._observer.attach()
@@ -115,7 +119,9 @@ class Watcher:
         for rule, listen in self._listeners.get(topic, ()):
             try:
                 said = listen(fact)
-                diagnoses = self._converse(said) if said is not None else ()
+                if said is None:
+                    continue
+                diagnoses = self._converse(said)
                 if diagnoses or topic == "review":
                     has_answer = True
                     self._record(rule, diagnoses, is_verdict=topic == "review")
@@ -125,6 +131,10 @@ class Watcher:
             self.tell("unexplained_crash", fact)
         if self._ledger.has_changed:
             self._publish()
+
+    def may_lag(self) -> bool:
+        """May uneventful steps be told late? Not while each one's RNG state must be kept."""
+        return self._settings.save_failure is None
 
     def stepped(self, steps: int) -> None:
         self.report.steps = steps
@@ -147,7 +157,8 @@ class Watcher:
 
     def _converse(self, said: Generator[Any, Any, None]) -> list[Diagnosis]:
         """Collect a rule's diagnoses, answering its requests on the way."""
-        diagnoses, answer = [], None
+        diagnoses: list[Diagnosis] = []
+        answer = None
         while True:
             try:
                 item = said.send(answer)

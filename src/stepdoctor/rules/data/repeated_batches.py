@@ -74,7 +74,7 @@ class RepeatedBatches(Rule):
         self._batches: dict[Loader, list[Batch]] = {}
 
     def on_step(self, step: Step) -> None:
-        if step.optimizer.steps == 1 and step.step > 2:  # A new model may see the old batches.
+        if step.is_first and step.step > 2:  # A new model may see the old batches.
             self._after_reseed.clear()
             self._reseeds.clear()
 

@@ -36,7 +36,7 @@ class FlatFunction(Rule):
     def __init__(self) -> None:
         self._killers = Killers()
 
-    def on_backward(self, backward: Backward) -> None:
+    def on_gradients(self, backward: Backward) -> None:
         self._killers.note(backward)
 
     def on_review(self, review: Review) -> Says:

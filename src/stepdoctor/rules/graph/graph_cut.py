@@ -27,6 +27,8 @@ path or by none. Part of a model that runs under `no_grad` or in eval mode is ta
 purpose, and gets a note.
 """
 
+from itertools import islice
+
 from stepdoctor.facts import Backward, Crash, Review, Step, Trace, Value, Weight
 from stepdoctor.facts.lineage import ancestors, parameters_behind
 from stepdoctor.rules.cuts import cuts_behind, explain, is_without_gradients
@@ -48,6 +50,7 @@ class GraphCut(Rule):
 
     def __init__(self) -> None:
         self._suspects: dict[object, tuple[Value, list[Weight], Step, Backward]] = {}
+        self._whole: dict[object, tuple[Value, Backward, list[Weight]]] = {}
 
     def on_trace(self, trace: Trace) -> Says:
         for index, step in enumerate(trace.events):
@@ -60,16 +63,23 @@ class GraphCut(Rule):
 
     def _judge_step(self, step: Step, backwards: list[Backward]) -> Says:
         trainable = [weight for weight in step.optimizer.weights if weight.trainable]
+        is_total = not any(map((step.gradients or {}).get, trainable))
         starved = {w for w in trainable if never_had_gradient(w) and not w.steps_with_gradient}
         for backward in backwards[:2]:
-            if not starved or backward.root is None:
+            if backward.root is None:
                 continue
-            unreached = starved - set(backward.reached or ())
-            for cut, _ in zip(cuts_behind(backward.root), range(_MOST_CUTS), strict=False):
-                if victims := [w for w in parameters_behind(cut) if w in unreached]:
-                    if len(starved) == len(trainable) and not _reaches_a_weight(backward):
+            is_lost = is_total and not _reaches_a_weight(backward)
+            unreached = set(trainable) if is_lost else starved - set(backward.reached or ())
+            for cut in islice(cuts_behind(backward.root), _MOST_CUTS if unreached else 0):
+                victims = [weight for weight in parameters_behind(cut) if weight in unreached]
+                if victims and is_lost:
+                    # Once is a placeholder for a batch with nothing to learn from.
+                    since = max(weight.silent_since or 0 for weight in trainable)
+                    if backward.loss != 0 and (len(starved) == len(trainable) or since < step.step):
+                        self._whole.setdefault(cut.place, (cut, backward, trainable))
                         yield _whole_loss(cut, backward, trainable)
-                        return
+                    return
+                if victims:
                     unreached -= set(victims)
                     key = explain(cut).place
                     known = self._suspects.setdefault(key, (cut, [], step, backward))[1]
@@ -85,6 +95,13 @@ class GraphCut(Rule):
                     return
 
     def on_review(self, review: Review) -> Says:
+        for cut, backward, weights in self._whole.values():
+            if not any(weight.moved or weight.steps_with_signal for weight in weights):
+                diagnosis = _whole_loss(cut, backward, weights)
+                diagnosis.count = weights[0].steps_measured
+                unchanged = f"{names(weights)} did not change in {count(review.step, 'step')}"
+                diagnosis.evidence = [diagnosis.evidence[0], unchanged]
+                yield diagnosis
         for cut, victims, step, backward in self._suspects.values():
             starved = [w for w in victims if never_had_gradient(w) and not w.moved]
             if not starved or starved[0].steps_measured < 2:

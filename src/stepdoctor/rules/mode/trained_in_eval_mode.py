@@ -12,7 +12,7 @@ From then on there is no dropout, and batch norm uses statistics that no longer 
 ## Example
 
 ```diff
- model.insert(1, nn.BatchNorm1d(16))
+ model.insert(2, nn.Dropout(0.5))
  for epoch in range(3):
 +    model.train()
      for step in range(4):

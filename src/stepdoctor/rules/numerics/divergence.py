@@ -54,7 +54,7 @@ class Divergence(Rule):
 
     def on_step(self, step: Step) -> None:
         self._step = step
-        if step.optimizer.steps == 1 and step.step > 8:
+        if step.is_first and step.step > 8:
             self._curves.clear()  # Another model, or another phase.
 
     def on_backward(self, backward: Backward) -> None:

@@ -40,6 +40,18 @@ class NonFinite(Rule):
     def on_bad_number(self, bad: BadNumber) -> Says:
         if bad.phase in ("forward", "backward"):
             yield _located(bad)
+        elif bad.phase == "weights":
+            weight = bad.weights[0]
+            yield Diagnosis(
+                severity_of(bad),
+                (weight.written.place if weight.written else None) or weight.place or bad.place,
+                f"{weight.name} holds NaN or infinity before any update",
+                "the bad values come from here",
+                [f"not finite from the start: {names(bad.weights)}"],
+                "`torch.empty` and `torch.Tensor(size)` leave memory as they find it: initialise it."
+                " After an earlier run went NaN, build or load the model again",
+                [(bad.place, "surfaces here")],
+            )
         elif bad.phase != "input":
             what = f"{names(bad.weights)} turned" if bad.weights else "the loss turned"
             source = (
@@ -63,7 +75,7 @@ def _located(bad: BadNumber) -> Diagnosis:
     place = written_at(value) if value else bad.place
     why, fix = cause_of(bad)
     has_bad_operand = any(operand.has_nan for operand in bad.operands)
-    if bad.hidden_by and bad.phase == "backward":
+    if bad.hidden_by:
         why = (
             f"{why}. " * (not has_bad_operand)
             + f"{bad.hidden_by.op} hides that branch from the loss, but not from the gradient: 0 * NaN is NaN"

@@ -2,7 +2,7 @@
 
 ## What it finds
 
-Backward calls that still run under `torch.autograd.set_detect_anomaly(True)` after the first steps.
+Backward calls that still run under `torch.autograd.set_detect_anomaly(True)` in the fourth step or later.
 
 ## Why it matters
 
@@ -30,8 +30,8 @@ from stepdoctor.rules.rule import Diagnosis, Rule, Says
 
 
 class AnomalyDetection(Rule):
-    def on_backward(self, backward: Backward) -> Says:
-        if backward.in_anomaly_mode and backward.step >= 4:
+    def on_gradients(self, backward: Backward) -> Says:
+        if backward.in_anomaly_mode and backward.step >= 3:
             yield Diagnosis(
                 "note",
                 backward.place,

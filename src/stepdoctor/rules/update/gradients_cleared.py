@@ -28,7 +28,7 @@ two-pass optimizers, closures, skipped batches.
 from collections import Counter
 from itertools import pairwise
 
-from stepdoctor.facts import Backward, Place, Step, Trace, ZeroGrad
+from stepdoctor.facts import Backward, Place, Step, Trace, Weight, ZeroGrad
 from stepdoctor.facts.lineage import ancestors
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import count
@@ -51,7 +51,9 @@ class GradientsCleared(Rule):
 
     def on_step(self, step: Step) -> Says:
         backward, clear, weights = self._latest, self._clear, step.optimizer.weights
-        if not (backward and clear and step.gradients) or any(w.steps_with_signal for w in weights):
+        if not (backward and clear and step.gradients) or any(
+            _is_learning(w, step) for w in weights
+        ):
             return
         had = [weight for weight in weights if backward.after.get(weight)]
         if had and not set(had).isdisjoint(clear.weights) and self._is_habit("all", clear):
@@ -126,3 +128,9 @@ def _is_dropped_batch(first: Backward, second: Backward) -> bool:
         and not second.weights_changed
         and data[0] != data[1]
     )
+
+
+def _is_learning(weight: Weight, step: Step) -> bool:
+    """It has had a gradient lately: a script may clear one that it does not trust."""
+    is_recent = weight.silent_since is None or weight.silent_since > step.step - 1
+    return weight.steps_with_signal > 0 and is_recent

@@ -36,7 +36,7 @@ class ParameterLost(Rule):
     def __init__(self) -> None:
         self._results: dict[Value, int] = {}
 
-    def on_backward(self, backward: Backward) -> None:
+    def on_gradients(self, backward: Backward) -> None:
         if backward.root is not None:
             for value in graph_of(backward.root):
                 if value.step < backward.step and _is_made_of_lost_parameter(value):

@@ -38,7 +38,7 @@ class StaleOptimizer(Rule):
     def __init__(self) -> None:
         self._outsiders = Outsiders()
 
-    def on_backward(self, backward: Backward) -> None:
+    def on_gradients(self, backward: Backward) -> None:
         self._outsiders.note(backward)
 
     def on_review(self, review: Review) -> Says:
@@ -47,33 +47,20 @@ class StaleOptimizer(Rule):
             if not outside or optimizer.steps < 2:
                 continue
             trainable = [weight for weight in optimizer.weights if weight.trainable]
-            idle = [
-                w
-                for w in trainable
-                if not w.steps_with_gradient or (w.silent_since is not None and w.gradient is None)
-            ]
-            is_wholly_idle = (
-                all(not w.steps_with_gradient for w in trainable)
-                or len(idle) == len(trainable)
-                and all(w.silent_since is not None for w in idle)
-            )
-            newer = [
-                w
-                for w in outside
-                if w.layer and w.layer.serial > optimizer.serial > 0 and _replaces(w, idle)
-            ]
-            if trainable and (is_wholly_idle or newer):
-                yield _diagnose(optimizer, idle, newer or outside, is_wholly_idle)
+            idle = [w for w in trainable if w.silent_since is not None and not w.gradient]
+            is_whole = len(idle) == len(trainable)
+            newer = [w for w in outside if w.layer and w.layer.serial > optimizer.serial > 0]
+            newer = [new for new in newer if any(_replaces(new, old) for old in idle)]
+            if trainable and (newer or (is_whole and not any(w.steps_with_gradient for w in idle))):
+                yield _diagnose(optimizer, idle, newer or outside, is_whole)
                 return
 
 
-def _replaces(new: Weight, idle: list[Weight]) -> bool:
-    """It sits in the model where one of the idle weights sat."""
-    return any(
-        old.attribute == new.attribute
-        and (old.layer is None or old.name == new.name or old.layer.parent is None)
-        for old in idle
-    ) or any(old.layer is None and len(old.shape) == len(new.shape) for old in idle)
+def _replaces(new: Weight, old: Weight) -> bool:
+    """It sits in the model where the old one sat, as far as the old one's place is still known."""
+    if old.layer is None or old.layer.parent is None:
+        return len(old.shape) == len(new.shape)
+    return old.name.partition(".")[2] == new.name.partition(".")[2]
 
 
 def _diagnose(
@@ -84,7 +71,8 @@ def _diagnose(
     made = top.place if top else used[0].place
     is_later = top is not None and top.serial > optimizer.serial
     verb = "copied" if top and top.copied else "built"
-    owner = layer.ancestry[-1].name if layer else "model"
+    root = layer.ancestry[-1] if layer else None
+    owner = root.name if root and root.name != root.kind else "model"
     return Diagnosis(
         "error" if is_whole else "warning",
         made if is_later else optimizer.place or made,

@@ -39,7 +39,7 @@ class UnregisteredLayer(Rule):
     def __init__(self) -> None:
         self._outsiders = Outsiders()
 
-    def on_backward(self, backward: Backward) -> None:
+    def on_gradients(self, backward: Backward) -> None:
         self._outsiders.note(backward)
 
     def on_review(self, review: Review) -> Says:
