@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stepdoctor import losses
+    from stepdoctor.audit import check_loss
     from stepdoctor.gpu import virtual_gpu
     from stepdoctor.memory import SplitBackward, find_batch_size
     from stepdoctor.watcher import watch
 
-__all__ = ["SplitBackward", "find_batch_size", "losses", "virtual_gpu", "watch"]
+__all__ = ["SplitBackward", "check_loss", "find_batch_size", "losses", "virtual_gpu", "watch"]
 
 # Loaded on first use: scripts set variables that torch reads when it is imported.
 _HOMES = {
     "SplitBackward": "stepdoctor.memory",
+    "check_loss": "stepdoctor.audit",
     "find_batch_size": "stepdoctor.memory",
     "load_ipython_extension": "stepdoctor.integrations.ipython",
     "unload_ipython_extension": "stepdoctor.integrations.ipython",

@@ -1,0 +1,68 @@
+"""The loss's memory grows faster than its input.
+
+## What it finds
+
+In `stepdoctor.check_loss`: peak memory that more than triples when the rows double, and the line
+that allocates most. Usually that line subtracts every row from every other.
+
+## Why it matters
+
+The loss fits in a test, and runs out of memory on a real batch or point cloud.
+
+## Example
+
+```diff
+ def nearest(points, cloud):
+-    gaps = (points[:, None] - cloud[None]).square().sum(2)  # found here
+-    return gaps.amin(1).mean()
++    return stepdoctor.losses.nearest_neighbor_loss(points, cloud, squared=True)
+
+ import stepdoctor
+ report = stepdoctor.check_loss(nearest, x[:16], x[16:])
+```
+
+## Lookalikes
+
+One number for each pair, as in a contrastive loss or `torch.cdist`, is often affordable, and gets a
+note. A whole row for each pair, or a number for each triple, gets a warning.
+"""
+
+import math
+
+from stepdoctor.facts.audits import Audit
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+_CUBIC = 2.6
+_EXTRAPOLATION = 16
+
+
+class PairwiseMemory(Rule):
+    def on_audit(self, audit: Audit) -> Says:
+        growth = audit.growth
+        if growth is None:
+            return
+        (fewer, rows), (smaller, peak), shape = growth.rows, growth.peaks, growth.shape
+        is_cubic = growth.power > _CUBIC or shape.count(rows) > 2
+        width = math.prod(growth.row_shape)
+        has_rows = shape.count(rows) == 2 and width > 1 and _after_pairs(shape, rows) == width
+        later = peak * _EXTRAPOLATION ** (3 if is_cubic else 2)
+        yield Diagnosis(
+            "warning" if is_cubic or has_rows else "note",
+            growth.place,
+            f"memory grows {'cubically' if is_cubic else 'quadratically'} with the number of rows",
+            f"makes a tensor of shape {shape}" if shape.count(rows) > 1 else "allocates most",
+            [
+                f"the peak is {smaller / 2**20:.1f} MiB for {fewer:,} rows and"
+                f" {peak / 2**20:.1f} MiB for {rows:,}; at that rate,"
+                f" {rows * _EXTRAPOLATION:,} need {later / 2**30:,.1f} GiB"
+            ],
+            "get distances from `torch.cdist`, not by broadcasting; or "
+            * has_rows
+            + "find each row's partner in blocks under `no_grad`, and compute only those pairs, as"
+            " `stepdoctor.losses.chamfer_loss` and `batch_hard_triplet_loss` do",
+        )
+
+
+def _after_pairs(shape: tuple[int, ...], rows: int) -> int:
+    """How many numbers there are for each pair."""
+    return math.prod(shape[len(shape) - shape[::-1].index(rows) :])
