@@ -125,6 +125,7 @@ def test_a_refused_example_raises_the_losss_own_error():
     [
         ((randn(3), randn(3)), TypeError, "the loss function"),
         ((lambda pred: None, randn(3)), TypeError, "must return a tensor"),
+        ((nn.Sequential(nn.LazyLinear(1)), randn(3, 2)), ValueError, "call the loss once"),
         ((root_error, randn(3)), TypeError, "target"),
         ((lambda labels: labels.sum(), torch.arange(3)), ValueError, "nothing to train"),
     ],
@@ -138,6 +139,20 @@ def test_a_crash_on_the_example_is_a_finding_and_the_rest_is_said_to_be_unchecke
     report = check_loss(lambda pred, target: (pred - target).sum(), randn(8, 3), randn(8, 4))
     assert [(f.family, f.severity) for f in report.findings] == [("shape", "error")]
     assert "hard inputs" in report.unwatched[0]
+
+
+def test_what_could_not_be_varied_is_said():
+    assert check_loss(F.l1_loss, randn(8), randn(8)).unwatched == []
+    fixed_size = check_loss(lambda pred: pred.view(2, 3).abs().mean(), randn(6))
+    assert "memory growth" in fixed_size.unwatched[0]
+    real = randn(8, requires_grad=True)
+    joined = check_loss(stepdoctor.losses.r1_penalty, real.sin(), real)
+    assert "`scores` and `real`" in joined.unwatched[0]
+
+
+def test_a_compiled_loss_is_audited_line_by_line():
+    report = check_loss(torch.compile(root_error, backend="eager"), randn(8), randn(8))
+    assert report.findings[0].label == "the first inf arises here"
 
 
 def test_findings_can_be_ignored_by_comment_and_by_pyproject(tmp_path, monkeypatch):

@@ -84,14 +84,14 @@ OURS = {
 @pytest.mark.parametrize("name", TORCH)
 def test_torchs_loss_has_no_finding(name):
     report = check_loss(getattr(nn, name)(), *TORCH[name]())
-    assert (report.findings, report.unwatched, report.disabled) == ([], [], []), str(report)
+    assert (report.findings, report.disabled) == ([], []), str(report)
     assert report.steps > 3
 
 
 @pytest.mark.parametrize("name", OURS)
 def test_our_loss_has_no_finding(name):
     report = check_loss(getattr(losses, name), *OURS[name]())
-    assert (report.findings, report.unwatched, report.disabled) == ([], [], []), str(report)
+    assert (report.findings, report.disabled) == ([], []), str(report)
 
 
 def test_every_one_of_our_losses_is_audited():
@@ -231,6 +231,11 @@ def needs_two_rows(pred, target):
     return (pred.var(0) - 1).abs().mean()
 
 
+@sound(lambda: (randn(8), rand(8), randn(8)))
+def normal(mean, width, y):
+    return -torch.distributions.Normal(mean, width).log_prob(y).mean()
+
+
 @sound(pair)
 def fixed_batch(pred, target):
     return (pred - target).view(4, 2, 4).abs().mean()
@@ -256,7 +261,7 @@ def with_a_model(model, x, y):
 def test_hand_written_loss_raises_no_alarm(loss, example):
     report = check_loss(loss, *example())
     assert not any(finding.is_alarm for finding in report.findings), str(report)
-    assert (report.unwatched, report.disabled) == ([], [])
+    assert report.disabled == [] and report.steps > 3
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ def check_loss(loss_fn: Callable[..., Any], /, *example: Any, **keywords: Any) -
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         subject = Subject(loss_fn, example, keywords, stack.enter_context(Keeper()))
         _Examination(subject, verdicts).carry_out()
-    return PrintableReport(**vars(verdicts.report) | {"environment": environment()})
+    verdicts.report.environment = environment()
+    return PrintableReport(**vars(verdicts.report))
 
 
 class _Examination:
@@ -91,10 +92,16 @@ class _Examination:
         if seen.loss is None or seen.error or not result.is_finite or is_cut:
             self._verdicts.blind_to("the hard inputs, as the loss fails on the example itself")
             return
+        if seen.loss.op == "unknown":
+            self._verdicts.blind_to("the lines inside TorchScript or compiled code")
+        if linked := " and ".join(f"`{a.name}`" for a in subject.arguments if a.is_linked):
+            self._verdicts.blind_to(
+                f"other values and sizes of {linked}, whose graph the loss uses"
+            )
         audit = Audit(seen.loss, [a.name for a in subject.arguments if a.is_trained], seen.cuts)
         if not any(rule in _OF_THE_GRAPH and d.severity != "note" for rule, d in said):
             self._measure_gradient(audit, result, seen)
-        audit.growth = fast_growth(subject)
+        audit.growth = fast_growth(subject, self._verdicts.blind_to)
         self._add(self._noting_failures(rule_on(audit)).said)
         if (fall := endless_fall(subject)) and (
             why := judging.about_fall(subject, seen.loss, *fall)

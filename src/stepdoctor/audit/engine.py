@@ -101,7 +101,9 @@ class _Rehearsal(Watcher):
                     subject.keeper.gradients.hold(subject.trained(leaves))
                 optimizer.zero_grad()
                 loss: Tensor = subject.call(leaves, flat=trial.flat)
-                self.seen.loss = self.seen.loss or scene.recorder.values.get(loss)
+                if self.seen.loss is None:
+                    unseen = Value("unknown", tracked=loss.requires_grad)  # As TorchScript's is.
+                    self.seen.loss = scene.recorder.values.get(loss) or unseen
                 loss.backward()
                 optimizer.step()
         except Exception as error:

@@ -1,6 +1,7 @@
 """Doubles the rows until the loss's memory shows how it grows, within a fixed budget."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class _Axis:
     subject: Subject
     arguments: list[Argument]
     dim: int
+    sizes_measured: int = 0
 
     def inputs(self, rows: int) -> dict[Argument, Tensor]:
         resized = {a: rows_from(a.example, rows, self.dim) for a in self.arguments}
@@ -57,6 +59,7 @@ class _Axis:
         ledger = meter.ledger = _Lines([_BUDGET])
         with meter.tracing(rows):
             error = self.subject.run(inputs).error
+        self.sizes_measured += not error
         return None if error else ledger
 
     def largest_at(self, place: Place | None, rows: int) -> tuple[int, ...]:
@@ -66,11 +69,15 @@ class _Axis:
         return tuple(n if n % _MARKED_ROWS else n // _MARKED_ROWS * rows for n in shape)
 
 
-def fast_growth(subject: Subject) -> Growth | None:
+def fast_growth(subject: Subject, blind_to: Callable[[str], None]) -> Growth | None:
     axes = [_Axis(subject, batched(subject), 0)]
     if axes[0].arguments and axes[0].arguments[0].given.dim() == 3:  # Points, or tokens.
         axes.append(_Axis(subject, batched(subject, 1), 1))
-    return next(filter(None, (_follow(axis) for axis in axes if axis.arguments)), None)
+    axes = [axis for axis in axes if axis.arguments]
+    growth = next(filter(None, map(_follow, axes)), None)
+    if axes and all(axis.sizes_measured < 2 for axis in axes):
+        blind_to("memory growth, as the loss does not run on other numbers of rows")
+    return growth
 
 
 def _follow(axis: _Axis) -> Growth | None:

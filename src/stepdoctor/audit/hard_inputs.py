@@ -35,7 +35,7 @@ def hard_inputs(subject: Subject) -> Iterator[Trial]:
         yield Trial(words, {}, flat=True)
     if any(argument.given.dtype is torch.float32 for argument in subject.free):
         yield Trial("the example in float16", subject.cast({}, torch.float16), is_half=True)
-        for trial in values:
+        for trial in (trial for trial in values if not trial.is_large):
             words, inputs = f"{trial.words}, in float16", subject.cast(trial.inputs, torch.float16)
             yield replace(trial, words=words, inputs=inputs, is_half=True, is_compound=True)
 

@@ -25,10 +25,17 @@ from stepdoctor.rules.rule import Diagnosis
 from stepdoctor.rules.terms import LOSSES, terms_of
 from stepdoctor.rules.wording import number
 
+_STOP_GRADIENT = re.compile(r"detach|no_grad|\.data\b")
 _OBJECTIVE = re.compile(r"critic|disc|fake|wgan|wasserstein|adv|reward|return|policy|actor", re.I)
 _BEFORE_THE_MEAN = 64
 """A gradient that comes this close to overflowing does so on its way through backward."""
-_NOT_ABOUT_THE_LOSS = ("more than 1 value per channel", "The algorithm failed", "linalg.")
+_NOT_ABOUT_THE_LOSS = (
+    "more than 1 value per channel",
+    "The algorithm failed",
+    "linalg.",
+    "out of memory",
+    "can't allocate",
+)
 
 
 def is_refusal(error: Exception) -> bool:
@@ -42,7 +49,8 @@ def is_refusal(error: Exception) -> bool:
     if entry is None or not any(map(is_users, frames)):
         return True
     is_written = dis.opname[frames[-1].f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
-    return is_written and str(frames[-1].f_globals.get("__name__")).partition(".")[0] != "torch"
+    package, part, *_ = f"{frames[-1].f_globals.get('__name__')}.".split(".")
+    return is_written and (package != "torch" or part == "distributions")
 
 
 def is_failure(subject: Subject, trial: Trial, result: Result) -> bool:
@@ -127,7 +135,7 @@ def _cut_off(subject: Subject, result: Result, seen: Seen) -> Iterator[Diagnosis
             continue
         elif argument.is_prediction or (cut.op in ESCAPES and cut.op != "format"):
             severity = "warning"
-        elif cut.is_float:
+        elif cut.is_float and _is_written_out(cut):
             severity = "note"
         else:
             continue
@@ -140,6 +148,12 @@ def _cut_off(subject: Subject, result: Result, seen: Seen) -> Iterator[Diagnosis
             [why.how] if why else [],
             why.fix if why else "compute the loss from it, in torch calls only",
         )
+
+
+def _is_written_out(cut: Value) -> bool:
+    """It is in the user's line, and not within a function that the line calls."""
+    place = explain(cut).place
+    return place is not None and bool(_STOP_GRADIENT.search(place.code))
 
 
 def _placed(diagnosis: Diagnosis, seen: Seen, words: str, severity: Severity) -> Diagnosis:

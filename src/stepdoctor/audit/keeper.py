@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -60,6 +61,9 @@ class Keeper(ExitStack):
         """Remember a module's, tensor's or generator's present state."""
         if id(thing) in self._known:
             return
+        if isinstance(thing, LazyModuleMixin) and thing.has_uninitialized_params():  # type: ignore[misc]
+            kind = type(thing).__name__
+            raise ValueError(f"an audit would initialise this {kind}: call the loss once before")
         self._known[id(thing)] = thing
         with torch._C.DisableTorchFunction():
             if isinstance(thing, torch.Generator):
@@ -95,10 +99,9 @@ class Keeper(ExitStack):
     def _keep_module(self, module: nn.Module) -> None:
         self._resets.append(Buffers([module]).restore)
         state = vars(module)
-        if not any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-            # A loss may count its calls, keep a queue in a list, or rebind a running mean.
-            tables = [state, *(v for k, v in state.items() if isinstance(v, list) and k[0] != "_")]
-            self._resets += map(_refiller, tables)
+        # A loss may count its calls, keep a queue in a list, or rebind a running mean.
+        tables = [state, *(v for k, v in state.items() if isinstance(v, list) and k[0] != "_")]
+        self._resets += map(_refiller, tables)
         for child in module.children():
             self.keep(child)
 
@@ -154,8 +157,6 @@ class _Survey(QuietMode):
             if isinstance(thing, torch.Generator):
                 keeper.keep(thing)
             elif isinstance(thing, Tensor) and thing not in self._made:
-                if nn.parameter.is_lazy(thing):
-                    continue
                 keeper.keep(thing)
                 keeper.keep_device(thing.device)
                 keeper.outsiders[id(thing)] = thing

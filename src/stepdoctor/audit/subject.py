@@ -73,6 +73,9 @@ class Subject:
         kwargs: dict[str, Any],
         keeper: Keeper,
     ) -> None:
+        if not isinstance(loss, nn.Module):
+            loss = getattr(loss, "_torchdynamo_orig_callable", loss)
+        loss = getattr(loss, "_orig_mod", loss)  # Both undo `torch.compile`, which hides lines.
         self._loss, self.keeper = loss, keeper
         self.name = getattr(loss, "__name__", type(loss).__name__)
         paths, self._layout = tree_flatten_with_path((args, kwargs))
@@ -83,7 +86,8 @@ class Subject:
             keeper.keep(part if not isinstance(part, Tensor) else None)
             if isinstance(part, Tensor):
                 keeper.keep_device(part.device)
-                name = getattr(key, "key", None) or names.get(key.idx, f"argument {key.idx + 1}")
+                index = getattr(key, "idx", 0)
+                name = getattr(key, "key", None) or names.get(index, f"argument {index + 1}")
                 name += keystr(tuple(inner))
                 self.arguments.append(Argument(name, position, part, part.requires_grad))
         keeper.keep(getattr(loss, "__self__", loss))
