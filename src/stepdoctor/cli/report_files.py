@@ -17,6 +17,9 @@ class ReportFiles:
     """Paths are checked and made absolute at once: the script may change directory."""
 
     def __init__(self, names: dict[str, str | None], rank: int, script: str) -> None:
+        self._names = {
+            kind: name and os.path.abspath(os.path.expanduser(name)) for kind, name in names.items()
+        }
         self._writers: dict[Path, Writer] = {}
         self._failing: set[Path] = set()
         self._lock = threading.RLock()
@@ -27,6 +30,13 @@ class ReportFiles:
             if path in self._writers:
                 raise ValueError(f"cannot write two kinds of report to {name}")
             self._writers[path] = _writer(kind)
+
+    def of_rank(self, rank: int) -> "ReportFiles":
+        return ReportFiles(self._names, rank, script="")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker gets the names, and checks them when it knows its rank."""
+        return ReportFiles, ({}, 0, ""), {"_names": self._names}
 
     def save(self, report: Report, *, json_only: bool = False) -> list[str]:
         """Write the files. Never raises: returns a line for each one that has begun to fail."""

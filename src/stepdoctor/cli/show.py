@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from stepdoctor.cli.job_reports import without_hearsay
 from stepdoctor.cli.report_files import ReportFiles
 from stepdoctor.findings import Report
 from stepdoctor.findings.merge import merge_reports
@@ -36,7 +37,7 @@ def show(paths: tuple[str, ...], html: str | None) -> None:
 
 
 def _read_merged(paths: list[str]) -> Report:
-    reports = [read_json(path) for path in paths]
+    reports = without_hearsay([read_json(path) for path in paths])
     for path, report in zip(paths, reports, strict=True):
         if not report.rank and (suffix := re.search(r"\.rank(\d+)$", Path(path).stem)):
             report.rank = int(suffix[1])

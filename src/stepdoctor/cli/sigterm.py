@@ -6,8 +6,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from stepdoctor.cli.halt import restore_default, within_deadline
@@ -71,6 +71,22 @@ class Sigterm:
             self._set(signal.SIGTERM, signal.SIG_DFL)
         if self._pipe and (current := signal.set_wakeup_fd(-1)) != self._pipe[1]:
             signal.set_wakeup_fd(current)
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Have the signal wait. A launcher sends it to every rank as soon as one has failed."""
+        handler = self._get(signal.SIGTERM)
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        arrivals: list[int] = []
+        self._set(signal.SIGTERM, lambda number, _: arrivals.append(number))
+        try:
+            yield
+        finally:
+            self._set(signal.SIGTERM, handler)
+            if arrivals and handler == self._handle:
+                self._handle()
 
     def _disguise(self, handler: Any) -> Any:
         return signal.SIG_DFL if handler == self._handle else handler

@@ -1,0 +1,124 @@
+"""A `DistributedSampler` is never told the epoch, so it never reshuffles.
+
+## What it finds
+
+A shuffling sampler with a `set_epoch` method that gives training the same order in pass after
+pass: `set_epoch` is not called, is called with a constant or on another sampler, or the sampler is
+built anew for each epoch.
+
+## Why it matters
+
+Its order depends on its seed and its epoch alone. Every epoch has the same batches, and each rank
+keeps the same part of the data for the whole run.
+
+## Example
+
+```diff
+ data = TensorDataset(x, y)
+ sampler = torch.utils.data.DistributedSampler(data)  # found here
+ model = nn.parallel.DistributedDataParallel(model)
+ loader = DataLoader(data, batch_size=4, sampler=sampler)
+ for epoch in range(3):
++    sampler.set_epoch(epoch)
+     for inputs, labels in loader:
+         update(F.cross_entropy(model(inputs), labels))
+```
+
+## Lookalikes
+
+A sampler with `shuffle=False` is quiet, and so is one that only feeds evaluation. Lightning and
+accelerate call `set_epoch` themselves.
+"""
+
+from dataclasses import dataclass
+
+from stepdoctor.facts import Backward, Batch, Loader, Step, innermost
+from stepdoctor.facts.lineage import ancestors
+from stepdoctor.facts.ranks import Epoch
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+_MOST_LOADERS = 32
+
+
+@dataclass
+class _Pass:
+    epoch: Epoch
+    order: object
+    backwards: int
+    """How many calls there had been at its first batch."""
+
+
+class MissingSetEpoch(Rule):
+    explains = ("repeated-batches",)
+
+    def __init__(self) -> None:
+        self._backwards = 0
+        self._open: dict[Loader, _Pass] = {}
+        """Passes that have not yet been seen to feed training."""
+        self._repeats: dict[object, list[_Pass]] = {}
+        """By the loader's line: the latest passes that trained in one order."""
+        self._in_a_loss: set[object] = set()
+
+    def on_step(self, step: Step) -> None:
+        if step.optimizer.steps == 1 and step.step > 2:  # A new model may see the old order.
+            self._repeats.clear()
+
+    def on_backward(self, backward: Backward) -> None:
+        self._backwards += 1
+        if self._open and backward.root is not None:
+            self._in_a_loss |= {v.loader.born for v in ancestors(backward.root) if v.loader}
+
+    def on_epoch(self, epoch: Epoch) -> None:
+        if order := epoch.sampler.order or epoch.digest:
+            self._open[epoch.loader] = _Pass(epoch, order, self._backwards)
+            if len(self._open) > _MOST_LOADERS:
+                del self._open[next(iter(self._open))]
+
+    def on_batch(self, batch: Batch) -> Says:
+        latest = self._open.get(batch.loader)
+        if latest is None or batch.index == 0 or self._backwards == latest.backwards:
+            return
+        del self._open[batch.loader]
+        line = batch.loader.born
+        if self._in_a_loss and line not in self._in_a_loss:
+            return
+        same = [earlier for earlier in self._repeats.get(line, ()) if earlier.order == latest.order]
+        same = self._repeats[line] = [*same[-3:], latest]
+        # A warm-up pass may share its order with the first real epoch.
+        if len(same) == (2 if latest.epoch.sampler.set_at is None else 3):
+            yield _diagnose(same)
+
+
+def _name_of(epoch: Epoch) -> str:
+    place, loader = epoch.sampler.place, epoch.loader.place
+    if place and loader and place.statement is loader.statement:
+        return f"{loader.target('loader')}.sampler"
+    return place.target("sampler") if place else "sampler"
+
+
+def _diagnose(passes: list[_Pass]) -> Diagnosis:
+    first, last = passes[0].epoch, passes[-1].epoch
+    sampler = last.sampler
+    built = sampler.place or last.loader.place
+    name = _name_of(last)
+    called = innermost(sampler.set_at or ())
+    if called:
+        label = f"sets epoch {last.number} each time"
+    elif sampler is not first.sampler:
+        label = f"built anew, at epoch {last.number} each time"
+    else:
+        label = f"stays at epoch {last.number}"
+    start = ", ".join(map(str, sampler.order[:4]))
+    return Diagnosis(
+        "warning",
+        called or built,
+        f"the {sampler.kind} shuffles every epoch into the same order",
+        label,
+        [
+            f"the passes from steps {first.step} and {last.step} both began with"
+            + (f" samples {start}" if start else " the same batch")
+        ],
+        f"call `{name}.set_epoch(epoch)` at the start of each epoch, before looping over the loader",
+        [(built, "shuffles by its epoch"), (last.place, "repeats the last epoch's batches")],
+        step=last.step,
+    )

@@ -1,0 +1,114 @@
+"""`DistributedDataParallel` waits for the gradient of a parameter that the loss does not use.
+
+## What it finds
+
+The cause of "Expected to have finished reduction in the prior iteration": a layer that is built and
+never called, one that is skipped in some steps, an output that the loss leaves out, a detached
+branch, or a parameter that was frozen after the model was wrapped.
+
+## Why it matters
+
+The wrapper averages gradients only once it has them all. So the last update used this rank's
+gradients alone, and the next forward pass fails.
+
+## Example
+
+```diff
+-model[0].spare = nn.Linear(16, 16)  # found here
+ model = nn.parallel.DistributedDataParallel(model)
+ for step in range(10):
+     rows = torch.arange(8) + 8 * torch.distributed.get_rank()
+     update(F.cross_entropy(model(x[rows]), y[rows]))
+```
+
+## Lookalikes
+
+`find_unused_parameters=True`, `static_graph=True` and parameters that were frozen before wrapping
+are quiet, as the wrapper does not wait for them.
+"""
+
+from collections import deque
+
+from stepdoctor.facts import Backward, Crash, Place, Trace, Value, Weight
+from stepdoctor.facts.lineage import parameters_behind
+from stepdoctor.facts.replicas import ReplicaState
+from stepdoctor.rules.cuts import cuts_behind, explain
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import count, names
+
+_SEARCH = "pass `find_unused_parameters=True` to DistributedDataParallel"
+
+
+class UnusedParameter(Rule):
+    explains = ("graph-cut", "detached-term", "wrapper-bypassed")
+
+    def __init__(self) -> None:
+        self._traces: deque[Trace] = deque(maxlen=2)
+        self._backward: Backward | None = None
+
+    def on_trace(self, trace: Trace) -> None:
+        self._traces.append(trace)
+
+    def on_backward(self, backward: Backward) -> None:
+        self._backward = backward
+
+    def on_crash(self, crash: Crash) -> Says:
+        state = crash.replicas
+        if state is None or not state.awaited:
+            return
+        wrapper, backward = state.wrapper, self._backward
+        place, label, fix = self._cause(state)
+        use = self._use_of(state.awaited[0])
+        yield Diagnosis(
+            "error",
+            place or wrapper.place or crash.place,
+            f"DistributedDataParallel gets no gradient for {names(state.awaited)}",
+            label,
+            [
+                f"{len(state.awaited)} of its {count(len(wrapper.reduced), 'parameter')} went"
+                f" unused in rank {wrapper.rank}, so the ranks' gradients were not averaged"
+            ],
+            fix,
+            [
+                (use and use.place, "used here"),
+                (wrapper.place, "expects a gradient for every parameter"),
+                (crash.place, "fails at the next forward pass"),
+            ],
+            step=backward.step if backward else None,
+        )
+
+    def _cause(self, state: ReplicaState) -> tuple[Place | None, str, str]:
+        weight = state.awaited[0]
+        owner = weight.layer if _is_whole_layer(weight, state) and weight.layer else weight
+        is_seen = weight.layer is not None and bool(weight.layer.born) and not weight.layer.copied
+        built = owner.place if is_seen else state.assigned_at
+        if weight.frozen_at or not weight.trainable:
+            fix = f"freeze it before wrapping the model, wrap it again afterwards, or {_SEARCH}"
+            return weight.frozen_at or built, "frozen after the model was wrapped", fix
+        root = self._backward and self._backward.root
+        for cut in cuts_behind(root) if root else ():
+            if weight in parameters_behind(cut):
+                why = explain(cut)
+                fix = f"{why.fix}. Or freeze `{owner.name}` before wrapping the model"
+                return why.place, "the graph ends here", fix
+        if state.wrapper.finds_unused:
+            fix = "use every output of `forward` in the loss, or detach those that it leaves out"
+            return built, "its output is returned, and the loss leaves it out", fix
+        if weight.steps_with_gradient:
+            return built, "used in some steps, and not in this one", _SEARCH
+        drop = f"delete `{owner.name}`, or freeze it before wrapping"
+        if self._use_of(weight):
+            fix = f"add its output to the loss, {drop}"
+            return built, "its output does not reach the loss", fix
+        return built, "built, and not used", f"{drop}; if only some steps use it, {_SEARCH}"
+
+    def _use_of(self, weight: Weight) -> Value | None:
+        values = (value for trace in reversed(self._traces) for value in trace.values)
+        in_forward = (value for value in values if value.callers and value.tracked)
+        return next((v for v in in_forward if any(s.weight is weight for s in v.inputs)), None)
+
+
+def _is_whole_layer(weight: Weight, state: ReplicaState) -> bool:
+    """Else it is a loose parameter, in a layer that is in use."""
+    inside = (w for w in state.wrapper.reduced if w.layer and weight.layer in w.layer.ancestry)
+    return set(inside) <= set(state.awaited)

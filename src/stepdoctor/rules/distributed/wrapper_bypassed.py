@@ -1,0 +1,176 @@
+"""Gradients get past `DistributedDataParallel`, so each rank trains a model of its own.
+
+## What it finds
+
+Weights that are measured to differ between two ranks, and the reason: the training pass calls
+`.module` or another name for the bare model; the last backward before an update is under
+`no_sync()`; or a layer was added or unfrozen after the model was wrapped. Weights that differ for
+none of these reasons get a note.
+
+## Why it matters
+
+Only a call of the wrapper averages gradients. Without it nothing fails, and the checkpoint that
+rank 0 saves has learnt from its share of the data alone.
+
+## Example
+
+```diff
+ model = nn.parallel.DistributedDataParallel(model)
+ for step in range(10):
+     rows = torch.arange(8) + 8 * torch.distributed.get_rank()
+-    update(F.cross_entropy(model.module(x[rows]), y[rows]))  # found here
++    update(F.cross_entropy(model(x[rows]), y[rows]))
+ torch.distributed.barrier()
+```
+
+## Lookalikes
+
+Evaluating or saving through `.module`, accumulating under `no_sync()` and averaging gradients by
+hand are quiet, as the weights stay equal. So is local SGD under `no_sync()`, once the weights are
+seen to be equal again.
+"""
+
+import ast
+from dataclasses import dataclass, field
+
+from stepdoctor.facts import Place, Review, Stack, innermost
+from stepdoctor.facts.lineage import graph_of
+from stepdoctor.facts.ranks import LocalUpdate, WeightsCompared
+from stepdoctor.facts.replicas import Wrapper
+from stepdoctor.findings import Severity
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import count, names, number
+
+_COMPARISONS = 3
+
+
+@dataclass
+class _History:
+    first_local: LocalUpdate | None = None
+    local_updates: int = 0
+    bypass: Stack | None = None
+    """A traced use of the weights, outside the wrapper."""
+    apart: list[WeightsCompared] = field(default_factory=list)
+    has_rejoined: bool = False
+
+
+class WrapperBypassed(Rule):
+    def __init__(self) -> None:
+        self._histories: dict[Wrapper, _History] = {}
+
+    def on_local_update(self, update: LocalUpdate) -> None:
+        history = self._histories.setdefault(update.wrapper, _History())
+        history.first_local = history.first_local or update
+        history.local_updates += 1
+        history.bypass = history.bypass or _bypass_in(update)
+
+    def on_weights_compared(self, compared: WeightsCompared) -> Says:
+        history = self._histories.setdefault(compared.wrapper, _History())
+        if not compared.gaps:
+            history.has_rejoined |= bool(history.apart)
+            history.apart.clear()
+            return
+        history.apart.append(compared)
+        if len(history.apart) == _COMPARISONS and _is_bypassed(history):
+            yield _bypassed(history)
+
+    def on_review(self, review: Review) -> Says:
+        for history in self._histories.values():
+            if not history.apart or history.has_rejoined:
+                continue
+            if _is_bypassed(history):
+                yield _bypassed(history)
+            elif len(history.apart) >= 2 or history.apart[0].latecomers:
+                yield _drifted(history)
+
+
+def _bypass_in(update: LocalUpdate) -> Stack | None:
+    wrapper, reduced = update.wrapper, set(update.wrapper.reduced)
+    if update.backward.root is None or update.unsynced_forward is not None:
+        return None
+    uses = [
+        value
+        for value in graph_of(update.backward.root)
+        if any(source.weight in reduced for source in value.inputs)
+        and all(layer is not wrapper.layer for layer, _ in value.callers)
+    ]
+    # A penalty on the weights uses them too, but in no module's call.
+    return min(uses, key=lambda use: (not use.callers, use.serial)).stack if uses else None
+
+
+def _is_bypassed(history: _History) -> bool:
+    first = history.first_local
+    return first is not None and first.unsynced_forward is None and not history.has_rejoined
+
+
+def _way_in(stack: Stack, wrapper: Wrapper) -> Place | None:
+    """The call that entered the model: the one outside the methods of its classes."""
+    inside = [index for index, place in enumerate(stack) if _class_of(place) in wrapper.classes]
+    return stack[min(max(inside, default=-1) + 1, len(stack) - 1)] if stack else None
+
+
+def _class_of(place: Place) -> str | None:
+    classes = (node for node in reversed(place.source.statements) if isinstance(node, ast.ClassDef))
+    return next((c.name for c in classes if c.lineno <= place.line <= (c.end_lineno or 0)), None)
+
+
+def _bypassed(history: _History) -> Diagnosis:
+    update, stack = history.first_local, history.bypass or ()
+    assert update is not None
+    wrapper = update.wrapper
+    call = _way_in(stack, wrapper)
+    name = (wrapper.place and wrapper.place.target()) or "wrapper"
+    bare = call.receiver("").removesuffix(".module") if call else ""
+    alias = call.definition(bare) if call and bare not in ("", name) else None
+    return Diagnosis(
+        "error",
+        call or update.backward.place,
+        "training bypasses the DistributedDataParallel wrapper, so the ranks' weights drift apart",
+        "calls the bare model" if call else "these gradients are not averaged",
+        ["no all-reduce ran for these gradients", _measured(history)],
+        f"call the wrapper itself, as in `{name}(...)`, and move what other methods compute into"
+        " `forward`; keep `.module` for evaluation and saving",
+        [
+            (wrapper.place, "syncs gradients only when it is called"),
+            (alias, "the bare model"),
+            (innermost(stack[stack.index(call) + 1 :]) if call else None, "called from here"),
+        ],
+        step=update.step,
+        count=history.local_updates,
+    )
+
+
+def _drifted(history: _History) -> Diagnosis:
+    first, update = history.apart[0], history.first_local
+    late = [weight for weight in history.apart[-1].latecomers if weight in history.apart[-1].gaps]
+    severity: Severity = "warning"
+    if update is not None:
+        stack = update.unsynced_forward or ()
+        switches = (place.enclosing("no_sync|accumulate") for place in stack)
+        place = next(filter(None, switches), innermost(stack))
+        message = "updates use gradients from under `no_sync()`, so the ranks' weights drift apart"
+        label = "the last pass before the update is not synced"
+        fix = "run the last forward and backward before each update outside `no_sync()`"
+    elif late:
+        place = (late[0].layer or late[0]).place
+        message = f"DistributedDataParallel does not sync {names(late)}"
+        label = "added or unfrozen after the model was wrapped"
+        fix = "wrap the model once its layers are final, and again after unfreezing any"
+    else:
+        severity, place = "note", first.wrapper.place
+        message = "the ranks' weights differ, though the wrapper syncs their gradients"
+        label = "assumes that every rank makes the same update"
+        fix = "load weights, clip gradients and step the optimizer and scheduler alike in all ranks"
+    related = [(first.wrapper.place, "wrapped here")]
+    step = update.step if update else first.step
+    return Diagnosis(severity, place, message, label, [_measured(history)], fix, related, step)
+
+
+def _measured(history: _History) -> str:
+    compared = history.apart[:_COMPARISONS][-1]
+    wrapper, gaps = compared.wrapper, compared.gaps
+    low, high = sorted((wrapper.rank, wrapper.peer))
+    return (
+        f"after {count(compared.updates, 'update')}, ranks {low} and {high} differ in"
+        f" {names(gaps)}, by up to {number(max(gaps.values()))} in a sample of elements"
+    )
