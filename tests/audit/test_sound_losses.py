@@ -233,7 +233,7 @@ def needs_two_rows(pred, target):
 
 @sound(lambda: (randn(8), rand(8), randn(8)))
 def normal(mean, width, y):
-    return -torch.distributions.Normal(mean, width).log_prob(y).mean()
+    return -torch.distributions.Normal(mean, width, validate_args=True).log_prob(y).mean()
 
 
 @sound(pair)
