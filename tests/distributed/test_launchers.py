@@ -28,7 +28,8 @@ def train(rank, fault, steps=12):
         model[0].spare = nn.Linear(2, 2)
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    loader = DataLoader(data, 2, sampler=DistributedSampler(data), num_workers=int("loader" in fault))
+    workers = int("loader" in fault)
+    loader = DataLoader(data, 2, sampler=DistributedSampler(data), num_workers=workers)
     try:
         for epoch in range(steps // 4):
             if "epoch" not in fault:

@@ -103,7 +103,7 @@ for step in range(5):
         ["differ in", "by up to"],
         two_heads()
         + """
-for step in range(10):
+for step in range(40):
     update(model.module.loss(*mine))  # found here
 dist.barrier()
 """,
@@ -132,6 +132,17 @@ for step in range(50):
         scores = model.module(mine[0])  # found here
     update(F.cross_entropy(scores, mine[1]))
 dist.barrier()
+""",
+    ),
+    "a bypass in a rank that ends before the other begins": (
+        "wrapper-bypassed",
+        ["bare model"],
+        """
+import time
+model = DDP(model)
+time.sleep(rank)
+for step in range(5):
+    update(F.cross_entropy(model.module(mine[0]), mine[1]))  # found here
 """,
     ),
     "no_sync on the wrong pass": (
@@ -290,6 +301,15 @@ for step in range(12):
     with torch.no_grad():
         scores = [model(inputs) for loader in held_out for inputs, _ in loader]
 """,
+    "an unsplit validation loader after each noisy step": """
+model = DDP(model.insert(1, nn.Dropout(0.1)))
+for step in range(8):
+    update(F.cross_entropy(model(mine[0] + 0.1 * torch.randn(16, 8)), mine[1]))
+    model.eval()
+    with torch.no_grad():
+        scores = [model(inputs) for inputs, _ in DataLoader(data, 16)]
+    model.train()
+""",
     "gradients averaged by hand": """
 model = DDP(model)
 for step in range(12):
@@ -302,8 +322,7 @@ for step in range(12):
     "local SGD": """
 model = DDP(model)
 for step in range(30):
-    with model.no_sync():
-        update(F.cross_entropy(model(mine[0]), mine[1]))
+    update(F.cross_entropy(model.module(mine[0]), mine[1]))
     if step % 11 == 10:
         for parameter in model.parameters():
             dist.all_reduce(parameter.data.div_(2))

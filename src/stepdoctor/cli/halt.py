@@ -47,16 +47,18 @@ def within_deadline(work: Callable[[], None], *, then: Callable[[], object]) -> 
         then()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 def _sleep_for_ever(_: object) -> int:
     while True:
         with suppress(BaseException):
             time.sleep(_DEADLINE_S)
 
 
+_FREEZE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_sleep_for_ever)
+
+
 def freeze_main_thread() -> None:
     """From another thread. A collective that fails as the ranks leave must wake no `finally`."""
-    ctypes.pythonapi.Py_AddPendingCall(_sleep_for_ever, None)
+    ctypes.pythonapi.Py_AddPendingCall(_FREEZE, None)
 
 
 def restore_default(number: int) -> None:

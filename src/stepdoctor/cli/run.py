@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -144,8 +145,8 @@ class Run:
 
     def _examine(self, ending: BaseException | None) -> None:
         # A worker has examined its own crash, and its parent has only the text.
-        is_own = isinstance(ending, Exception) and type(ending).__name__ not in _WORKER_FAILURES
-        if ending is not None and is_own and self._is_owner():
+        is_own = type(ending).__name__ not in _WORKER_FAILURES
+        if isinstance(ending, Exception) and is_own and self._is_owner():
             # The finding comes after the traceback, where the eye lands.
             self._holding = True
             self._watcher.crashed(ending)
@@ -253,10 +254,10 @@ class Run:
                 self._save()
                 self._closed = True
                 self._answerable = self._team.conclude(
-                    report, lambda *job: self._tell(*job, reason), is_halting=is_halting
+                    report, partial(self._tell, reason), is_halting=is_halting
                 )
 
-    def _tell(self, report: Report, ranks: int, reason: str | None) -> None:
+    def _tell(self, reason: str | None, report: Report, ranks: int) -> None:
         if ranks > 1:
             self._console.summary_of_job(report, ranks, reason)
         else:

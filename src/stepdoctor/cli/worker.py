@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -49,6 +50,8 @@ class Worker:
         runs: list[Run] = []
 
         def begin(rank: int, *, is_in_group: bool = True) -> None:
+            if threading.current_thread() is not threading.main_thread():
+                return  # Only the main thread may handle signals.
             runs.append(replace(pickle.loads(self.orders), rank=rank, is_in_group=is_in_group))
             runs[0].begin()
 

@@ -16,6 +16,10 @@ class LocalUpdate(Event):
     backward: Backward
     unsynced_forward: Stack | None
     """The wrapper's latest call, if that was under `no_sync`."""
+    updates: int
+    """How many the wrapper's weights had had before."""
+    collectives: int | None
+    """How many the group has run so far, where torch tells."""
 
 
 @dataclass(eq=False, slots=True)

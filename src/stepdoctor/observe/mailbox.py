@@ -55,7 +55,7 @@ class Mailbox:
         for name in [name for name in self._waiting if name in self._received]:
             self._waiting.pop(name)(self._received.pop(name))
 
-    def _send_and_collect(self, store: dist.Store) -> None:
+    def _send_and_collect(self, store: Any) -> None:
         if self._unsent:
             store.set(f"{self._mine}/{self._written}", json.dumps(self._unsent))
             self._written += 1

@@ -74,7 +74,11 @@ class Ranks:
 
     def _add(self, wrapper: nn.Module, replica: Replica) -> Replica:
         if not self._replicas:
-            hearers = {"backward": self._backward, "step": self._updated, "batch": self._delivered}
+            hearers: dict[str, Callable[[Any], None]] = {
+                "backward": self._backward,
+                "step": self._updated,
+                "batch": self._delivered,
+            }
             for topic, hear in hearers.items():
                 safely = partial(self._scene.run, _PART, hear)
                 self._scene.overhearers.setdefault(topic, []).append(safely)

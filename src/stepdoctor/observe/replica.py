@@ -2,10 +2,12 @@
 
 import weakref
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepdoctor.facts import Backward, Loader, Optimizer, Stack, Step, Weight
@@ -96,7 +98,7 @@ class Replica:
         if self._reduced and self._backward and (self._ends_locally or not self._was_armed):
             self._local_updates += 1
             self._scene.notice(("local update", self.record.place))
-            cause = self._backward, self._unsynced_forward
+            cause = self._backward, self._unsynced_forward, self._updates, self._collectives()
             self._scene.emit(
                 "local_update", LocalUpdate(step.step, step.stack, self.record, *cause)
             )
@@ -110,6 +112,14 @@ class Replica:
         if self._is_suspected and self._extra_samples < _MOST_ON_SUSPICION:
             self._extra_samples += 1
             self._is_sample_due = True
+
+    def _collectives(self) -> int | None:
+        if self.is_compared and dist.is_initialized() and dist.get_world_size() == self.record.size:
+            with suppress(RuntimeError):  # Not every backend counts.
+                return int(
+                    dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()
+                )
+        return None
 
     def last_call(self) -> None:
         """Ranks that never wait for each other can be far apart: the peer may have caught up."""

@@ -118,7 +118,7 @@ def _diagnose(passes: list[_Pass]) -> Diagnosis:
             f"the passes from steps {first.step} and {last.step} both began with"
             + (f" samples {start}" if start else " the same batch")
         ],
-        f"call `{name}.set_epoch(epoch)` at the start of each epoch, before looping over the loader",
+        f"call `{name}.set_epoch(epoch)` before each epoch's loop over the loader",
         [(built, "shuffles by its epoch"), (last.place, "repeats the last epoch's batches")],
         step=last.step,
     )

@@ -70,7 +70,7 @@ class UnusedParameter(Rule):
             ],
             fix,
             [
-                (use and use.place, "used here"),
+                (use.place if use else None, "used here"),
                 (wrapper.place, "expects a gradient for every parameter"),
                 (crash.place, "fails at the next forward pass"),
             ],

@@ -5,7 +5,7 @@
 Weights that are measured to differ between two ranks, and the reason: the training pass calls
 `.module` or another name for the bare model; the last backward before an update is under
 `no_sync()`; or a layer was added or unfrozen after the model was wrapped. Weights that differ for
-none of these reasons get a note.
+none of these reasons get a note. Where no other rank can be compared, a bypass is a warning.
 
 ## Why it matters
 
@@ -26,8 +26,8 @@ rank 0 saves has learnt from its share of the data alone.
 ## Lookalikes
 
 Evaluating or saving through `.module`, accumulating under `no_sync()` and averaging gradients by
-hand are quiet, as the weights stay equal. So is local SGD under `no_sync()`, once the weights are
-seen to be equal again.
+hand are quiet, as the weights stay equal. So is local SGD, whose weights are soon seen to be equal
+again.
 """
 
 import ast
@@ -42,12 +42,17 @@ from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import count, names, number
 
 _COMPARISONS = 3
+_PATIENCE = 24
+"""Updates for which a script that averages its weights now and then may leave them apart."""
 
 
 @dataclass
 class _History:
     first_local: LocalUpdate | None = None
     local_updates: int = 0
+    silent_updates: int = 0
+    """The first updates, for as long as all were local and the group ran no collective."""
+    is_compared: bool = False
     bypass: Stack | None = None
     """A traced use of the weights, outside the wrapper."""
     apart: list[WeightsCompared] = field(default_factory=list)
@@ -62,26 +67,29 @@ class WrapperBypassed(Rule):
         history = self._histories.setdefault(update.wrapper, _History())
         history.first_local = history.first_local or update
         history.local_updates += 1
+        is_silent = update.collectives and update.collectives == history.first_local.collectives
+        history.silent_updates += bool(is_silent) and update.updates == history.silent_updates
         history.bypass = history.bypass or _bypass_in(update)
 
     def on_weights_compared(self, compared: WeightsCompared) -> Says:
         history = self._histories.setdefault(compared.wrapper, _History())
+        history.is_compared = True
         if not compared.gaps:
             history.has_rejoined |= bool(history.apart)
             history.apart.clear()
             return
         history.apart.append(compared)
-        if len(history.apart) == _COMPARISONS and _is_bypassed(history):
+        if len(history.apart) == _PATIENCE and _is_bypassed(history):
             yield _bypassed(history)
 
     def on_review(self, review: Review) -> Says:
         for history in self._histories.values():
-            if not history.apart or history.has_rejoined:
+            if history.has_rejoined:
                 continue
-            if _is_bypassed(history):
-                yield _bypassed(history)
-            elif len(history.apart) >= 2 or history.apart[0].latecomers:
-                yield _drifted(history)
+            # Nothing holds such ranks together, so this one may end before its peer has begun.
+            is_unheard = not history.is_compared and history.silent_updates >= _COMPARISONS
+            if history.apart or (is_unheard and review.finished):
+                yield _bypassed(history) if _is_bypassed(history) else _drifted(history)
 
 
 def _bypass_in(update: LocalUpdate) -> Stack | None:
@@ -123,7 +131,7 @@ def _bypassed(history: _History) -> Diagnosis:
     bare = call.receiver("").removesuffix(".module") if call else ""
     alias = call.definition(bare) if call and bare not in ("", name) else None
     return Diagnosis(
-        "error",
+        "error" if history.apart else "warning",
         call or update.backward.place,
         "training bypasses the DistributedDataParallel wrapper, so the ranks' weights drift apart",
         "calls the bare model" if call else "these gradients are not averaged",
@@ -141,8 +149,9 @@ def _bypassed(history: _History) -> Diagnosis:
 
 
 def _drifted(history: _History) -> Diagnosis:
-    first, update = history.apart[0], history.first_local
-    late = [weight for weight in history.apart[-1].latecomers if weight in history.apart[-1].gaps]
+    update = history.first_local
+    first = update or history.apart[0]
+    late = [w for last in history.apart[-1:] for w in last.latecomers if w in last.gaps]
     severity: Severity = "warning"
     if update is not None:
         stack = update.unsynced_forward or ()
@@ -162,11 +171,13 @@ def _drifted(history: _History) -> Diagnosis:
         label = "assumes that every rank makes the same update"
         fix = "load weights, clip gradients and step the optimizer and scheduler alike in all ranks"
     related = [(first.wrapper.place, "wrapped here")]
-    step = update.step if update else first.step
-    return Diagnosis(severity, place, message, label, [_measured(history)], fix, related, step)
+    evidence = [_measured(history)]
+    return Diagnosis(severity, place, message, label, evidence, fix, related, first.step)
 
 
 def _measured(history: _History) -> str:
+    if not history.apart:
+        return f"the process group ran no collective in {count(history.silent_updates, 'update')}"
     compared = history.apart[:_COMPARISONS][-1]
     wrapper, gaps = compared.wrapper, compared.gaps
     low, high = sorted((wrapper.rank, wrapper.peer))
