@@ -56,7 +56,7 @@ def run_watched(script, setup=EXAMPLE_SETUP, gpu=None, **options):
                 exec(code, variables)
         except Exception as raised:
             error = raised
-    assert report.disabled == []
+    assert report.disabled == [], report.disabled
     return Outcome(report, error, variables, marked_line)
 
 
@@ -74,7 +74,7 @@ def assert_quiet(script, **options):
     outcome = run_watched(script, **options)
     if outcome.error:
         raise outcome.error
-    assert outcome.alarms == []
+    assert outcome.alarms == [], outcome.alarms
     return outcome
 
 

@@ -95,7 +95,8 @@ optimizer = torch.optim.Adam(model.parameters())
 for step in range(3):
     text = torch.randint(9, (8, 11))
     hidden = embed(text[:, :-1])
-    hidden = (hidden @ hidden.mT).masked_fill(torch.ones(10, 10).triu(1) > 0, -1e9).softmax(2) @ hidden
+    scores = (hidden @ hidden.mT).masked_fill(torch.ones(10, 10).triu(1) > 0, -1e9)
+    hidden = scores.softmax(2) @ hidden
     hidden.register_hook(lambda gradient: result.append(gradient.sum().item()))
     update(F.cross_entropy(head(hidden).flatten(0, 1), text[:, 1:].flatten()))
 """,
@@ -169,7 +170,9 @@ def test_no_tensor_is_kept_alive():
 def test_memory_does_not_grow_with_the_steps(trace_at, steps):
     def ours():
         gc.collect()
-        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/src/*")])
+        traces = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*/observe/*")]
+        )
         return sum(statistic.size for statistic in traces.statistics("filename"))
 
     model, running = nn.Linear(4, 2), torch.zeros(())

@@ -7,8 +7,12 @@ from watching import assert_finds, assert_quiet, example_of
 
 from stepdoctor.rules import all_rules
 
-# The distributed family's examples need two processes, and run in tests/distributed.
-RULES = {name: rule for name, rule in all_rules().items() if rule.family != "distributed"}
+# Examples that need two processes run in tests/distributed, and audits' in tests/audit.
+RULES = {
+    name: rule
+    for name, rule in all_rules().items()
+    if rule.family != "distributed" and "audit" not in rule.topics()
+}
 
 
 def gpu_for(rule):

@@ -32,6 +32,12 @@ def ancestors(start: Value, through: Callable[[Value], bool] = lambda _: True) -
             found += dict.fromkeys(fresh)
 
 
+def within_step(start: Value) -> Iterator[Value]:
+    """The ancestors that were computed in the same step as `start`."""
+    walk = ancestors(start, lambda value: value.step == start.step)
+    return (value for value in walk if value.step == start.step)
+
+
 def graph_of(start: Value) -> list[Value]:
     """The ancestors that backward would visit."""
     walk = ancestors(start, lambda value: value.tracked and value.weight is None)

@@ -124,7 +124,7 @@ class Place:
         match self.statement:
             case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
                 for name, value in zip(names, values, strict=False):
-                    if self.node in ast.walk(value):
+                    if any(node is self.node for node in ast.walk(value)):
                         return _short(name, otherwise)
             case ast.Assign(targets=[ast.Tuple(elts=[name, *_]) | name, *_]):
                 return _short(name, otherwise)

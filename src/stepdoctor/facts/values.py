@@ -48,7 +48,9 @@ class Value:
     loader: Loader | None = None
     """The loader that delivered it as a batch."""
     likely_from: "Value | None" = None
-    """For a tensor built from Python or NumPy numbers: the last value that had left torch."""
+    """For a tensor made of Python or NumPy numbers: the last value to leave the graph so."""
+    follows_graph: bool = False
+    """Something that it was computed from was tracked."""
     backpropagated: bool = False
     generation: int = 0
     """How many traced steps its ancestry spans; limited, so that memory stays bounded."""

@@ -30,7 +30,7 @@ from stepdoctor.patching.patches import never_compile
 
 _PART = "backward"
 _LONGEST_BACKLOG = 256
-_MOST_HOOKED_NODES = 20_000
+_MOST_HOOKED_NODES = 10_000
 
 
 @dataclass(slots=True)
@@ -158,7 +158,7 @@ class Backwards:
         loss = self._scaling.take_unscaled()
         event.scaled = loss is not None
         is_on_device = self._read_loss(roots[0] if loss is None else loss, call)
-        if scene.traced and self._clock.is_inspecting:
+        if self._clock.is_inspecting:
             event.create_graph = bool(args[3] if len(args) > 3 else kwargs.get("create_graph"))
             event.in_anomaly_mode = torch.is_anomaly_enabled()
             self._inspect(call)

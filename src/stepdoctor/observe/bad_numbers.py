@@ -52,6 +52,8 @@ class BadNumbers:
         value = scene.recorder.values.get(bad)
         if value and value.is_bad and first_bad.origin_in_trace(value) is not number.value:
             first_bad.from_trace(value, number)
+        elif value and number.value and number.phase == "forward" and not number.operands:
+            number.operands = list(number.value.inputs)  # The node saved only its result.
         elif number.phase == "input" and number.value:
             self._look_behind_input(number)
         return number
@@ -88,7 +90,7 @@ class BadNumbers:
                 self._hold(number, is_overflow_of_scale=is_overflow_of_scale)
 
     def _is_worth_analysing(self) -> bool:
-        # The allowance saves time when a script skips many batches, and must not hide the fatal one.
+        # The allowance saves time when many batches are skipped, and must not hide a fatal one.
         is_open = self.pending is None or self._is_overflow_of_scale
         return is_open and (self._analyses < _MOST_ANALYSES or self._in_a_row == 1)
 

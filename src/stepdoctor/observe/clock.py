@@ -18,7 +18,8 @@ _LONGEST_WITH_CLEARING = 16
 """Backward calls without an update, after which each counts as a step."""
 _HANDOVER = 64
 """Updates by another optimizer while the first is idle, after which it counts the steps."""
-_MOST_INSPECTED_BACKWARDS = 24
+_MOST_INSPECTED_BACKWARDS = 12
+_ENOUGH_CALLS = 1_000
 
 
 class Clock:
@@ -32,7 +33,7 @@ class Clock:
         self.backwards = 0
         self.backwards_this_step = 0
         self.clearings = 0
-        self._counts_backwards = False
+        self._counts_backwards = self._has_seen_enough = False
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -44,7 +45,7 @@ class Clock:
 
     @property
     def is_inspecting(self) -> bool:
-        return self._scene.inspected and self.backwards_this_step < _MOST_INSPECTED_BACKWARDS
+        return self._scene.traced and not self._has_seen_enough
 
     def is_repeating(self, optimizer: Optimizer) -> bool:
         """It has made several updates within this one step, as a GAN's critic does."""
@@ -53,8 +54,13 @@ class Clock:
     def after_backward(self, *, scaled: bool) -> None:
         self.backwards += 1
         self.backwards_this_step += 1
-        if self.backwards_this_step == _MOST_INSPECTED_BACKWARDS:
-            self._scene.trace.whole = False
+        scene = self._scene
+        if scene.traced and self.backwards_this_step >= 3:
+            # Closures and accumulation repeat one pass many times over.
+            is_long = len(scene.trace.values) > _ENOUGH_CALLS
+            is_long = is_long or self.backwards_this_step >= _MOST_INSPECTED_BACKWARDS
+            if is_long and not scene.schedule.is_asked_for(scene.step):
+                self._has_seen_enough, scene.trace.whole, scene.tracer.budget = True, False, 0
         if self.leader is not None:
             return
         is_cleared = self.clearings >= _LONGEST_WITH_CLEARING and not scaled
@@ -91,10 +97,10 @@ class Clock:
         scene.step = step
         self._history.advance(step)
         self._reader.has_read = False
-        self.backwards_this_step = 0
+        self.backwards_this_step, self._has_seen_enough = 0, False
         scene.inspected = schedule.is_inspected(step)
         if scene.inspected:
-            if step in (7, 16, 64):
+            if step in (7, 16, 32, 64):
                 self._find_survivors()
             if schedule.is_reviewed(step):
                 self.review(final=False, finished=False)

@@ -93,7 +93,7 @@ class Data:
             return
         if self._on_batch:
             self._on_batch(batch)
-        if scene.traced and scene.tracer.is_recording():
+        if scene.traced and scene.tracer.budget > 0:
             self._mark(batch, record)
         index = iterator._num_yielded - 1
         if index < _FIRST_BATCHES and record.epochs <= _FIRST_EPOCHS:

@@ -39,7 +39,7 @@ _RECOMPUTE: dict[str, Callable[[Node, dict[str, Tensor]], Tensor]] = {
     "mul": lambda _, s: s["self"] * s["other"],
     "xlogy": lambda _, s: torch.xlogy(s["self"], s["other"]),
     "pow": lambda node, s: s["self"] ** s.get("exponent", node._saved_exponent),
-    "nll_loss": lambda node, s: 1 / (s["total_weight"] + (node._saved_reduction != 1)),
+    "nll_loss": lambda node, s: 0 / (s["total_weight"] + (node._saved_reduction != 1)),
 }
 _RECOMPUTE["nll_loss2_d"] = _RECOMPUTE["nll_loss"]
 
@@ -76,6 +76,8 @@ def _is_accidental(infinite: Value) -> bool:
 def from_trace(bad: Value, number: BadNumber) -> BadNumber:
     origin = origin_in_trace(bad)
     number.phase = "forward" if origin.inputs and origin.op != "alias" else "input"
+    if origin.weight and origin.weight.is_parameter:
+        number.phase, number.weights = "weights", [origin.weight]
     number.op, number.value, number.operands = origin.op, origin, list(origin.inputs)
     number.result, number.example, number.exact = name_of(origin.low, origin.high), (), True
     return number
@@ -116,6 +118,12 @@ def _result_of(node: Node) -> Tensor | None:
         return kept[0]
     if op == "mean" and not math.prod(node._saved_self_sym_sizes):
         return torch.tensor(math.nan, device="cpu")
+    if (
+        getattr(node, "_saved_reduction", 0) == 1
+        and "self" in tensors
+        and not tensors["self"].numel()
+    ):
+        return torch.tensor(math.nan, device="cpu")
     if op == "var" and "self" in tensors:
         per_group = tensors["self"].numel() / max(1, math.prod(node._input_metadata[0].shape))
         correction = 1 if node._saved_correction is None else node._saved_correction
@@ -148,6 +156,8 @@ def from_graph(graph: Graph, outlines: Outlines, number: BadNumber) -> BadNumber
                 span, maker = measures.span(result), outlines.maker(node, graph)
                 if is_news(span, [maker] if maker else []):
                     number.result = name_of(*span)
+                    if op_of(node) == "div" and "self" not in operands:
+                        number.result = "inf or NaN"  # It depends on a numerator that is gone.
                     if op_of(node) in _MOVES:
                         return _blame(node, node, result, graph, outlines, number)
                     number.phase, number.op, number.value = "forward", op_of(node), maker

@@ -12,6 +12,7 @@ from stepdoctor.observe import first_bad, measures
 from stepdoctor.observe.graph import Graph, Node, op_of, saved
 from stepdoctor.observe.hazards import ELEMENTWISE
 from stepdoctor.observe.reader import Reader
+from stepdoctor.patching.patches import never_compile_within
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -32,12 +33,14 @@ class Flow:
     def hook(self, node: Node, look: Callable[..., None], *context: Any) -> None:
         self._handles.append(node.register_hook(partial(self._safely, look, node, *context)))
 
+    @never_compile_within
     def _safely(self, look: Callable[..., None], *args: Any) -> None:
         try:
             look(*args)
         except Exception as error:
             self._fail(error)
 
+    @never_compile_within
     def release(self) -> None:
         for handle in self._handles:
             handle.remove()

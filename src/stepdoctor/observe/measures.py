@@ -136,7 +136,7 @@ def tensors_in(thing: Any, depth: int = 3) -> Iterator[Tensor]:
 def _rows(numbers: Tensor) -> Tensor:
     """The first rows: enough to judge by, and small enough to copy."""
     if numbers.dim() < 2:
-        return numbers[:_MOST_COPIED]
+        return numbers.reshape(-1)[:_MOST_COPIED]
     return numbers[: max(1, _MOST_COPIED * len(numbers) // numbers.numel())]
 
 

@@ -1,7 +1,6 @@
 """Finds the line of an autograd node in an untraced step, by aligning it with a traced one."""
 
 from difflib import SequenceMatcher
-from os.path import commonprefix
 
 from stepdoctor.facts import Value
 from stepdoctor.observe.graph import Graph, Node
@@ -51,10 +50,15 @@ class Outlines:
         return None if aligned is None else self._known[nearest][aligned]
 
 
+def _in_common(ours: Outline, theirs: Outline) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+    return next(differences, min(len(ours), len(theirs)))
+
+
 def _align(ours: Outline, theirs: Outline, index: int) -> int | None:
     # Most differences are one loop that ran another number of times.
-    head = len(commonprefix([ours, theirs]))
-    tail = len(commonprefix([ours[head:][::-1], theirs[head:][::-1]]))
+    head = _in_common(ours, theirs)
+    tail = _in_common(ours[head:][::-1], theirs[head:][::-1])
     if index < head:
         return index
     if index >= len(ours) - tail:

@@ -10,6 +10,8 @@ from stepdoctor.facts import Place, Stack
 from stepdoctor.facts.source import Source
 from stepdoctor.patching.frames import Call, user_frames
 
+_NOT_TORCH = ("math.", "np.", "numpy.", "self.log", "wandb.")
+
 
 class Places:
     def __init__(self) -> None:
@@ -34,12 +36,12 @@ class Places:
         return self._sources[file]
 
     def calls_of(self, name: str) -> Iterator[Place]:
-        """Where the files seen so far call a function or method of this name."""
+        """Where the files seen so far call a torch function or method of this name."""
         for file, source in self._sources.items():
             for node in source.nodes:
-                if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == name:
-                    if not ast.unparse(node.func).startswith(("math.", "np.", "self.", "wandb.")):
-                        yield Place(file, 0, 0, None, None, source).of(node)
+                callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+                if callee.endswith(f".{name}") and not callee.startswith(_NOT_TORCH):
+                    yield Place(file, 0, 0, None, None, source).of(node)
 
     def stack(self, calls: Iterable[Call]) -> Stack:
         return tuple([self.place(*call) for call in calls])

@@ -3,6 +3,7 @@
 import dataclasses
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 from types import FrameType
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepdoctor.facts import Layer, Place, Trace, Value
-from stepdoctor.facts.lineage import ancestors
+from stepdoctor.facts import Layer, Place, Stack, Trace, Value, Weight
+from stepdoctor.facts.lineage import ancestors, source_of
 from stepdoctor.observe import measures
 from stepdoctor.observe.graph import standing
 from stepdoctor.observe.places import Places
@@ -21,7 +22,7 @@ from stepdoctor.patching.frames import is_own, is_users
 
 ESCAPES = frozenset({"item", "float_of", "int_of", "tolist", "numpy", "array", "format"})
 """Calls that hand a tensor's numbers to Python or NumPy."""
-WRITES = frozenset({"setitem", "set_data", "set_requires_grad"})
+WRITES = frozenset({"setitem", "set_data", "set_requires_grad", "set_grad"})
 """Calls that change their first argument and return nothing."""
 _FROM_OUTSIDE = frozenset({"tensor", "as_tensor", "asarray", "from_numpy", "new_tensor"})
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "new", "resize"})
@@ -53,6 +54,7 @@ class Recorder:
         self._nodes = deque([self._first_nodes], maxlen=2)
         self.trace = Trace(0, whole=True)
         self.has_tensor_hooks = False
+        self.on_clear: Callable[[Weight, Stack], None] | None = None
         self.latest_loss: Value | None = None
         """What the last backward call of this step began at, and so what a `.grad` came from."""
         self.failed: tuple[int, Value] | None = None
@@ -78,6 +80,7 @@ class Recorder:
             del inputs[1:]
         call.inputs = tuple(inputs)
         for source in inputs:
+            call.follows_graph |= source.tracked or source.follows_graph
             call.generation = max(call.generation, source.generation + (source.step != call.step))
         return call
 
@@ -120,6 +123,10 @@ class Recorder:
         first_node: int,
     ) -> None:
         """Note one finished call."""
+        if op == "set_grad" or (op == "zero" and in_place):
+            self._note_clearing(op, args, frame)
+            if op == "set_grad":
+                return
         if op in WRITES:
             result, in_place = args[0], True
         elif not in_place and args and result is args[0] and op not in ("dropout", "squeeze"):
@@ -129,7 +136,7 @@ class Recorder:
         if op in ESCAPES:
             call.low = call.high = result if isinstance(result, float) else None
             self.trace.values.append(call)
-            self._escape = call
+            self._escape = call if call.follows_graph else self._escape
             return
         if op == "grad" and self.latest_loss is not None:
             call.inputs = (*call.inputs, self.latest_loss)
@@ -147,6 +154,17 @@ class Recorder:
             self._nodes[-1].append((first_node, last_node, call))
         if len(self._latest) < _MOST_SITES:
             self._latest[call.place, call.layer, op] = call
+
+    def _note_clearing(self, op: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
+        """`p.grad = None` and `p.grad.zero_()`."""
+        if op == "set_grad":
+            weight = self._registry.weights.get(args[0]) if args[1] is None else None
+        else:
+            known = self.values.get(args[0])
+            source = source_of(known, frozenset({"data", "detach"})) if known else None
+            weight = source.inputs[0].weight if source and source.op == "grad" else None
+        if weight is not None and self.on_clear is not None:
+            self.on_clear(weight, self.site(op, frame).stack)
 
     def _adopt(self, value: Value, tensor: Tensor) -> None:
         before = self.values.get(tensor)

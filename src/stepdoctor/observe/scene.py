@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
-from torch._C._dynamo.eval_frame import set_eval_frame
-
 from stepdoctor.facts import Trace
 from stepdoctor.facts.events import Event
 from stepdoctor.observe import tracer
@@ -16,7 +14,7 @@ from stepdoctor.observe.registry import Registry
 from stepdoctor.observe.schedule import Schedule
 from stepdoctor.patching import Patches
 from stepdoctor.patching.frames import is_unwatched
-from stepdoctor.patching.patches import never_compile
+from stepdoctor.patching.patches import never_compile, never_compile_within
 
 _MOST_EVENTS = 2_000
 _ASKED_BUDGET = 20
@@ -58,6 +56,7 @@ class Scene:
     def trace(self) -> Trace:
         return self.recorder.trace
 
+    @never_compile_within
     def is_listening(self) -> bool:
         return (
             self.active
@@ -66,10 +65,9 @@ class Scene:
             and not is_unwatched()
         )
 
-    @never_compile
+    @never_compile_within
     def run(self, part: str, work: Callable[..., Any], *args: Any) -> Any:
         """Do some of our own work, unseen by our own listeners. If it raises, `part` is retired."""
-        compiler = set_eval_frame(None)
         was_busy, self._busy, self.tracer.muted = self._busy, True, True
         try:
             if self.express.backlog:
@@ -83,7 +81,6 @@ class Scene:
             self.tracer.muted = was_busy or "trace" in self.failed
             if self.traced or self.tracer.installed:
                 self.sync()
-            set_eval_frame(compiler)
 
     @never_compile
     def unheard(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -95,6 +92,7 @@ class Scene:
         finally:
             self._busy, self.tracer.muted = before
 
+    @never_compile_within
     def follow_thread(self, *, may_move: bool) -> None:
         """Training is going on in this thread: watch it, unless another one is being watched."""
         if threading.get_ident() == self.tracer.thread or self._busy or is_unwatched():

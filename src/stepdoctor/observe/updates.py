@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stepdoctor.facts import Gradients, Optimizer, Step, ZeroGrad
+from stepdoctor.facts import Gradients, Optimizer, Stack, Step, Weight, ZeroGrad
 from stepdoctor.observe.bad_numbers import BadNumbers
 from stepdoctor.observe.census import Census
 from stepdoctor.observe.clock import Clock
@@ -74,6 +74,7 @@ class Updates:
                 opaque=True,
                 only_if=lambda: scene.traced or clock.leader is None,
             )
+        scene.recorder.on_clear = self._cleared_by_hand
         for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
             scene.listen(_PART, kind, "__init__", after=self._scheduled)
 
@@ -159,10 +160,15 @@ class Updates:
         if is_optimizer and self._clock.leader is None:
             scene.registry.optimizer(owner)
             self._clock.clearings += 1
-        if scene.traced and self._clock.is_inspecting:
+        if scene.traced:
             tensors = parameters_of(owner) if is_optimizer else owner.parameters()
             weights = [scene.registry.weight(tensor) for tensor in tensors]
             scene.emit("zero_grad", ZeroGrad(scene.step, scene.places.here(), weights))
+
+    def _cleared_by_hand(self, weight: Weight, stack: Stack) -> None:
+        self._scene.run(
+            _PART, self._scene.emit, "zero_grad", ZeroGrad(self._scene.step, stack, [weight])
+        )
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any, frame: FrameType) -> None:
         if self._update is not None:

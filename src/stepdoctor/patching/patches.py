@@ -14,10 +14,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def never_compile(function: Function) -> Function:
     """Have `torch.compile` run this function as it is. What it calls may still be compiled."""
+    return _skip_compiler(function, "DEFAULT")
+
+
+def never_compile_within(function: Function) -> Function:
+    """Have `torch.compile` leave this function alone, and all that it calls."""
+    return _skip_compiler(function, "SKIP")
+
+
+def _skip_compiler(function: Function, for_callees: str) -> Function:
     import torch
 
     frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    strategy = frames._FrameExecStrategy(
+        frames._FrameAction.SKIP, getattr(frames._FrameAction, for_callees)
+    )
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 

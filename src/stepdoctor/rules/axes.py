@@ -115,10 +115,10 @@ def _new_dim(value: Value, source: Value, dim: int) -> int | None:
 def _permutation(value: Value, rank: int) -> list[int] | None:
     order = list(range(rank))
     given = value.args[1:] or tuple(value.kwargs.values())
-    dims = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
-    if not all(isinstance(dim, int) for dim in dims) or not rank:
+    given = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
+    if not all(isinstance(dim, int) for dim in given) or not rank:
         return None
-    dims = [dim % rank for dim in dims]
+    dims = [dim % rank for dim in given]
     if value.op in ("t", "T"):
         return order[::-1]
     if value.op == "permute":

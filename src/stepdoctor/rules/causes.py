@@ -1,16 +1,19 @@
 """Why each operation gives NaN or infinity, and what to do about it."""
 
-from stepdoctor.facts import BadNumber, Place
-from stepdoctor.rules.wording import extent, number
+from stepdoctor.facts import BadNumber, Value
+from stepdoctor.rules.wording import extent, number, quoted
 
 _SQRT = (
     "sqrt is NaN below 0, and its derivative is infinite at 0",
     "add an epsilon under the square root, `(s + 1e-12).sqrt()`; for a length, use"
-    " `torch.linalg.vector_norm`, whose gradient at 0 is 0; for an error, `stepdoctor.losses.rmse_loss`",
+    " `torch.linalg.vector_norm`, whose gradient at 0 is 0; for an error,"
+    " `stepdoctor.losses.rmse_loss`",
 )
 _LOG = (
-    "log is -inf at 0 and NaN below it; a sigmoid or softmax rounds to exactly 0 or 1 once it is confident",
-    "work from the logits, with `F.logsigmoid` or `F.log_softmax`; or clamp the input to an epsilon",
+    "log is -inf at 0 and NaN below it; a sigmoid or softmax rounds to exactly 0 or 1 once it"
+    " is confident",
+    "work from the logits, with `F.logsigmoid` or `F.log_softmax`; or clamp the input to an"
+    " epsilon",
 )
 _DIVISION = (
     "the denominator is zero, as an empty mask's sum or a constant's spread is; 0/0 is NaN",
@@ -18,7 +21,8 @@ _DIVISION = (
     " `stepdoctor.losses.masked_bce_loss`",
 )
 _SPREAD = (
-    "the variance of a single element has no degrees of freedom, and the derivative of std is infinite at 0",
+    "the variance of a single element has no degrees of freedom, and the derivative of std is"
+    " infinite at 0",
     "pass `correction=0` and take `(var + 1e-5).sqrt()`, or make sure of two or more elements",
 )
 _MASKED_ROW = (
@@ -26,7 +30,8 @@ _MASKED_ROW = (
     "leave every query one key to attend to, such as itself, or mask with `torch.finfo(dtype).min`",
 )
 _DOMAIN = (
-    "it is NaN outside [-1, 1], and its derivative is infinite at the ends, where rounding puts a cosine",
+    "it is NaN outside [-1, 1], and its derivative is infinite at the ends, where rounding puts"
+    " a cosine",
     "clamp the input to `(-1 + 1e-6, 1 - 1e-6)`",
 )
 _NO_TARGETS = (
@@ -50,12 +55,14 @@ CAUSES: dict[str, tuple[str, str]] = {
     **dict.fromkeys(("mean", "nll_loss", "nll_loss2_d", "cross_entropy"), _NO_TARGETS),
     **dict.fromkeys(("linalg_eigh", "linalg_svd", "linalg_eig"), _DECOMPOSITION),
     "pow": (
-        "a fractional power, such as a square root, is NaN for a negative base, and its derivative is infinite at 0",
+        "a fractional power, such as a square root, is NaN for a negative base, and its"
+        " derivative is infinite at 0",
         "clamp the base to an epsilon before the power",
     ),
     "exp": (
         "exp overflows above 88 in float32, and above 11 in float16",
-        "clamp the exponent and scale the input that drives it; or use `softplus`, `logsumexp` or `softmax`",
+        "clamp the exponent and scale the input that drives it; or use `softplus`, `logsumexp`"
+        " or `softmax`",
     ),
     "atan2": ("its derivative is 0/0 at the origin", "add an epsilon to one argument"),
     "ctc_loss": (
@@ -81,6 +88,13 @@ def cause_of(bad: BadNumber) -> tuple[str, str]:
     is_empty = any(operand.numel == 0 for operand in bad.operands)
     if is_empty:
         return _NO_TARGETS
+    if bad.op == "sqrt" and bad.phase == "forward":
+        return (
+            "sqrt is NaN for a negative input",
+            "if rounding takes it just below 0, clamp it to an epsilon; if it can be truly"
+            " negative,"
+            " make it positive first, with `exp` or `softplus`",
+        )
     is_whole_power = bad.op == "pow" and bad.phase == "forward" and bad.result == "inf"
     is_sum_too_large = CAUSES.get(bad.op) is _NO_TARGETS and bad.result != "NaN"
     if (is_whole_power and 0 not in bad.example) or is_sum_too_large:
@@ -88,30 +102,29 @@ def cause_of(bad: BadNumber) -> tuple[str, str]:
     return CAUSES.get(bad.op, OVERFLOW)
 
 
-def operands_in_words(bad: BadNumber, place: Place | None) -> str:
+def operands_in_words(bad: BadNumber) -> str:
     """The input values behind a bad number, in the user's names where the line shows them."""
     if bad.operands and bad.operands[0].op == "result":
         return f"its result there was {number(bad.example[0])}" if bad.example else ""
+    if empty := next((operand for operand in bad.operands if not operand.numel), None):
+        return f"its input was empty, of shape {empty.shape}"
     parts = []
     for index, operand in enumerate(bad.operands[:2]):
-        name = ("its input", "its second input")[index]
-        if (
-            place
-            and bad.value
-            and bad.value.op == bad.op
-            and len(bad.operands) == len(bad.value.inputs)
-        ):
-            is_method = "." in place.code.partition("(")[0] and not place.code.startswith(
-                ("torch.", "F.")
-            )
-            written = place.argument(index, "") if place.is_operator or not is_method else ""
-            name = f"`{written}`" if written else name
+        # A node names what it saved, and may have saved only its second operand.
+        position = {"self": 0, "other": 1, "exponent": 1}.get(operand.op, index)
+        name = ("its input", "its second input")[position]
+        if bad.value and bad.value.op == bad.op and _shows_operands(bad.value):
+            name = quoted(bad.value, position, name)
         ranges = f"shape {operand.shape}, {extent(operand)}"
         if index < len(bad.example):
-            parts.append(
-                f"{name} was {number(bad.example[index])} there"
-                + f" ({ranges})" * (operand.numel > 1)
-            )
+            there = f"{name} was {number(bad.example[index])} there"
+            parts.append(there + f" ({ranges})" * (operand.numel > 1))
         else:
             parts.append(f"{name} had {ranges}")
     return "; ".join(parts)
+
+
+def _shows_operands(call: Value) -> bool:
+    """The user's own expression is this very call, with its operands written out."""
+    place = call.place
+    return place is not None and (place.is_operator or place.code.startswith(f"torch.{call.op}("))

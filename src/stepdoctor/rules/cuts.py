@@ -44,6 +44,9 @@ def explain(cut: Value) -> Cut:
         place = next((p for p in cut.stack if "checkpoint" in p.code), place)
         how = "a reentrant checkpoint tracks nothing when none of its inputs requires a gradient"
         return Cut(cut, place, how, "pass `use_reentrant=False` to `checkpoint`")
+    if is_without_gradients(cut) and place and ".sample(" in place.code:
+        how = "a distribution's sample() draws without gradients"
+        return Cut(cut, place, how, "draw with `rsample()`, which gradients pass through")
     if is_without_gradients(cut):
         switches = (p.enclosing(r"no_grad|inference_mode|grad_enabled") for p in cut.stack)
         switch = next(filter(None, switches), None)

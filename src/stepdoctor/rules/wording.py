@@ -31,6 +31,8 @@ def number(value: float | None) -> str:
 
 def extent(value: Value) -> str:
     """`from 0.02 to 0.97`."""
+    if not value.numel:
+        return "empty"
     if value.has_nan:
         return "with NaN"
     if value.low == value.high:
@@ -42,15 +44,16 @@ def line(place: Place | None, otherwise: str = "library code") -> str:
     return f"line {place.line}" if place else otherwise
 
 
-def argument(call: Value, position: int, otherwise: str) -> str:
-    """What the user wrote for an argument of a loss or a function."""
-    if call.place is None or call.by_library:
-        return otherwise
-    return call.place.argument(position, otherwise)
+def quoted(call: Value, position: int, otherwise: str) -> str:
+    """What the user wrote for an argument of a loss or a function, in backticks."""
+    written = call.place.argument(position, "") if call.place and not call.by_library else ""
+    return f"`{written}`" if written else otherwise
 
 
 def called(value: Value) -> str:
     """`nn.Softmax` for a layer of torch's, else the function's name."""
+    if value.op in ("weight", "unknown", "alias"):
+        return "what came before"
     return f"nn.{value.layer.kind}" if is_layers_own(value) and value.layer else value.op
 
 

@@ -14,7 +14,8 @@ nonsense.
 ## Example
 
 ```diff
- embed, mix, head = nn.Embedding(9, 8), nn.MultiheadAttention(8, 2, batch_first=True), nn.Linear(8, 9)
+ embed, head = nn.Embedding(9, 8), nn.Linear(8, 9)
+ mix = nn.MultiheadAttention(8, 2, batch_first=True)
  optimizer = torch.optim.Adam(nn.ModuleList([embed, mix, head]).parameters())
  for step in range(4):
      text = torch.randint(9, (8, 11))
@@ -53,7 +54,10 @@ class FutureTokens(Rule):
             influence = yield from influence_on(task)
             two_way = next(filter(is_two_way, mixers), None)
             if influence and influence[2] > _LEAK * influence[1] > 0:
-                measured = f"a prediction depends on the next input token, {influence[2] / influence[1]:.0%} as strongly as on its own"
+                measured = (
+                    "a prediction depends on the next input token,"
+                    f" {influence[2] / influence[1]:.0%} as strongly as on its own"
+                )
             elif two_way:
                 measured = "the layer is bidirectional, so each position is told of all later ones"
             else:
@@ -70,7 +74,10 @@ class FutureTokens(Rule):
                 if two_way
                 else "pad on the left only"
                 if culprit.op == "conv1d"
-                else "pass a causal mask that blocks later positions, such as `nn.Transformer.generate_square_subsequent_mask(length)`",
+                else "pass `is_causal=True`"
+                if culprit.op == "scaled_dot_product_attention"
+                else "pass a causal mask that blocks later positions, such as"
+                " `nn.Transformer.generate_square_subsequent_mask(length)`",
                 [(task.call.place, "predicts the next token")],
             )
 

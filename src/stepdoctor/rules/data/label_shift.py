@@ -7,8 +7,8 @@ the model or the loss. And labels that equal the input itself, in a model that s
 
 ## Why it matters
 
-Shifted twice, the model learns to skip a token. Not shifted, it learns to copy its input, with a loss
-near zero. Hugging Face's causal models do the shift themselves.
+Shifted twice, the model learns to skip a token. Not shifted, it learns to copy its input, with a
+loss near zero. Hugging Face's causal models do the shift themselves.
 
 ## Example
 
@@ -65,7 +65,8 @@ class LabelShift(Rule):
                 "the labels are not shifted, so the model learns to copy its input",
                 "each label is the token at the same position",
                 [
-                    f"all {task.pairs} labels compared equal the input token, and the model sees only earlier positions"
+                    f"all {task.pairs} labels compared equal the input token, and the model sees"
+                    " only earlier positions"
                 ],
                 "predict the next token: feed `tokens[:, :-1]`, and use `tokens[:, 1:]` as labels",
                 [(source_of(labels).place, "the labels come from here")],

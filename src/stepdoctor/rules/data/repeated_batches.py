@@ -112,9 +112,11 @@ class RepeatedBatches(Rule):
                     "reseeding rewinds the global generator, so training repeats the same batches",
                     f"seeds {reseed.generator} with {reseed.seed} each time",
                     [
-                        f"steps {earlier.step} and {draw.step} each followed this call, and had identical data"
+                        f"steps {earlier.step} and {draw.step} each followed this call, and had"
+                        " identical data"
                     ],
-                    "seed once, at the start; for fixed samples, use a `torch.Generator` of their own, or `torch.random.fork_rng()`",
+                    "seed once, at the start; for fixed samples, use a `torch.Generator` of"
+                    " their own, or `torch.random.fork_rng()`",
                     [(place, "called from here") for place in reseed.stack[1:2]],
                     step=earlier.step,
                 )
@@ -181,7 +183,8 @@ class RepeatedBatches(Rule):
                     "every worker of this loader delivers the same batches",
                     f"{workers} workers, each with a copy of the data set",
                     ["its first two batches are identical"],
-                    "split the work, or seed the data set's generator, by `torch.utils.data.get_worker_info()`",
+                    "split the work, or seed the data set's generator, by"
+                    " `torch.utils.data.get_worker_info()`",
                 )
 
 

@@ -29,7 +29,8 @@ from stepdoctor.facts import Crash, Place
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 
 _MESSAGE = re.compile(
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|is_available\(\) is False|driver .* too old"
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|is_available\(\) is False"
+    r"|driver .* too old"
     r"|not linked with support for cuda|No supported gpu backend|from the 'CUDA' backend"
     r"|type torch\.cuda\.\w+ not available"
 )
@@ -49,7 +50,8 @@ class NoCuda(Rule):
             why, cure = "CUDA_VISIBLE_DEVICES hides every card", "unset CUDA_VISIBLE_DEVICES"
         else:
             why, cure = (
-                f"torch is built for CUDA {facts['cuda build']}, and finds no card with a working driver",
+                f"torch is built for CUDA {facts['cuda build']}, and finds no card with a"
+                " working driver",
                 "check `nvidia-smi`",
             )
         fallback = "mps" if "mps" in facts else "cpu"
@@ -65,7 +67,8 @@ class NoCuda(Rule):
             "the script asks for CUDA, and there is none here",
             "asks for a GPU",
             [why],
-            f"{portable}. With an NVIDIA card, {cure}. To run the script as it is, on a virtual GPU, add `--gpu t4`",
+            f"{portable}. With an NVIDIA card, {cure}. To run the script as it is, on a virtual"
+            " GPU, add `--gpu t4`",
             [(crash.place, "fails here")],
         )
 

@@ -44,7 +44,8 @@ class BackwardTwice(Rule):
                 "a value from an earlier step brings its used graph into this one",
                 f"computed once, in step {old.step}, and used again",
                 ["the previous backward call freed the tensors that its graph had saved"],
-                f"recompute `{name}` in every step; or, if it is state to carry over, `.detach()` it."
+                f"recompute `{name}` in every step; or, if it is state to carry over, `.detach()`"
+                " it."
                 " `retain_graph=True` would train on stale weights",
                 [(outer_place(old), "called from here"), failure],
             )

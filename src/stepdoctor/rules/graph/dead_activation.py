@@ -27,10 +27,10 @@ Some dead units among live ones are normal, and quiet. So is a hinge loss that i
 """
 
 from stepdoctor.facts import Backward, Review, Value
-from stepdoctor.facts.lineage import REARRANGES, source_of
+from stepdoctor.facts.lineage import REARRANGES, source_of, weights_behind
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.standing import Killers, silence
-from stepdoctor.rules.terms import applies_weights
+from stepdoctor.rules.terms import applies_weights, terms_of
 from stepdoctor.rules.wording import called, extent, names, written_at
 
 _FLAT_SOMEWHERE = frozenset(
@@ -51,7 +51,7 @@ class DeadActivation(Rule):
 
     def on_review(self, review: Review) -> Says:
         for killer, weights in self._killers.lasting(review.step):
-            if killer.op not in _FLAT_SOMEWHERE or not _follows_a_layer(killer):
+            if killer.op not in _FLAT_SOMEWHERE or not _is_activation(killer):
                 continue
             since, measured = silence(weights, review.step)
             if killer.inputs[0].is_zero:
@@ -70,9 +70,16 @@ class DeadActivation(Rule):
             )
 
 
-def _follows_a_layer(activation: Value) -> bool:
-    """As a hinge does not."""
-    source = source_of(activation.inputs[0], _BETWEEN)
+def _is_activation(call: Value) -> bool:
+    """And not a hinge on a difference, or a bound on a parameter."""
+    source = source_of(call.inputs[0], _BETWEEN)
     if source.op == "add" and source.inputs[-1].weight:  # A bias, added by hand.
         source = source.inputs[0]
-    return applies_weights(source)
+    if applies_weights(source):
+        return True
+    in_model = bool(call.callers) and any(
+        weight.layer and call.callers[-1][0] in weight.layer.ancestry
+        for weight in weights_behind(source)
+    )
+    is_margin = any(term.sign < 0 for term in terms_of(source)[0])
+    return in_model and not is_margin and source.weight is None and call.numel > 1

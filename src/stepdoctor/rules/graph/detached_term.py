@@ -4,8 +4,7 @@
 
 A term that is computed from trainable weights and added to the loss after it has left the graph:
 a penalty on `weight.data`, a gradient taken without `create_graph`, an `.item()`, a term under
-`no_grad`. Also a term whose gradient goes only to weights that the next update does not hold, as
-when a generator is trained on a detached sample.
+`no_grad`.
 
 ## Why it matters
 
@@ -27,10 +26,9 @@ Detached targets, weights and baselines are quiet, and so are straight-through s
 """
 
 import math
-from dataclasses import dataclass, field
 
-from stepdoctor.facts import Backward, Place, Review, Step, Trace, Value, Weight
-from stepdoctor.facts.lineage import ancestors, graph_of, parameters_behind, weights_behind
+from stepdoctor.facts import Backward, Place, Step, Trace, Value
+from stepdoctor.facts.lineage import ancestors, graph_of, parameters_behind
 from stepdoctor.rules.cuts import cuts_behind, explain
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import Term, terms_of
@@ -39,27 +37,11 @@ from stepdoctor.rules.wording import names, number
 _MOST_TERMS = 24
 
 
-@dataclass
-class _Misdirected:
-    """A term that passes a cut, and whose gradient may be going where no update follows."""
-
-    cut: Value
-    term: Term
-    site: Place | None
-    reaches: set[Weight]
-    loses: list[Weight]
-    missed_by: list[Step] = field(default_factory=list)
-    was_applied: bool = False
-
-
 class DetachedTerm(Rule):
     explains = ("not-in-optimizer",)
 
     def __init__(self) -> None:
         self._numbers: dict[Place | None, tuple[int, float, dict[Place | None, float]]] = {}
-        self._misdirected: dict[object, _Misdirected] = {}
-        self._sites_since_update: set[Place | None] = set()
-        self._has_updated = False
 
     def on_trace(self, trace: Trace) -> Says:
         for backward in trace.backwards[:4]:
@@ -67,7 +49,8 @@ class DetachedTerm(Rule):
                 continue
             terms, sums = terms_of(backward.root)
             for term in terms[:_MOST_TERMS]:
-                if cut := _cut_of_constant(term, terms):
+                cut = _cut_of_constant(term, terms)
+                if cut and _matters_to_next_update(cut, backward, trace):
                     yield _constant(cut, term.joined_by, term.value.high, backward)
                     break
             else:
@@ -76,7 +59,7 @@ class DetachedTerm(Rule):
     def _find_python_numbers(
         self, trace: Trace, backward: Backward, terms: list[Term], sums: list[Value]
     ) -> Says:
-        """An added number that keeps in proportion to an `.item()`, step after step, is that item."""
+        """An added number that stays in proportion to an `.item()` across steps is that item."""
         assert backward.root is not None
         added = [(s, n) for s in sums for n in s.args[:2] if isinstance(n, float) and s.numel == 1]
         added += [
@@ -101,58 +84,12 @@ class DetachedTerm(Rule):
             if step == trace.step or math.isclose(before, amount, rel_tol=1e-5):
                 continue
             for escape in escapes:
-                then = totals_before.get(escape.place)
-                if then and math.isclose(
-                    amount * then, before * totals[escape.place], rel_tol=1e-6
-                ):
-                    if cut := next(filter(_loses_weights, cuts_behind(escape)), None):
-                        yield _constant(cut, joint, amount, backward)
-                        return
-
-    def on_backward(self, backward: Backward) -> None:
-        if self._has_updated:
-            self._sites_since_update, self._has_updated = set(), False
-        self._sites_since_update.add(backward.place)
-        if backward.root is None:
-            return
-        for term in terms_of(backward.root)[0][:_MOST_TERMS]:
-            reaches = {w for w in weights_behind(term.value) if w.is_parameter}
-            for cut in cuts_behind(term.value) if reaches and term.joined_by else ():
-                loses = [w for w in parameters_behind(cut) if w.optimized and w not in reaches]
-                if loses and cut.is_float:
-                    suspect = _Misdirected(cut, term, backward.place, reaches, loses)
-                    self._misdirected.setdefault(
-                        (backward.place, cut.place, term.value.place), suspect
-                    )
-                    break
-
-    def on_step(self, step: Step) -> None:
-        self._has_updated = True
-        for suspect in self._misdirected.values():
-            if not suspect.was_applied and suspect.site in self._sites_since_update:
-                suspect.was_applied = not suspect.reaches.isdisjoint(step.optimizer.weights)
-                if len(suspect.missed_by) < 4 and suspect.loses[0] in step.optimizer.weights:
-                    suspect.missed_by.append(step)
-
-    def on_review(self, review: Review) -> Says:
-        for suspect in self._misdirected.values():
-            if len(suspect.missed_by) >= 3 and not suspect.was_applied:
-                why, step = explain(suspect.cut), suspect.missed_by[0]
-                yield Diagnosis(
-                    "warning",
-                    why.place,
-                    f"this term gives no gradient to what `{step.optimizer.name}` updates",
-                    "the graph ends here",
-                    [
-                        why.how,
-                        f"it is computed from {names(suspect.loses)}, but its gradient goes only to"
-                        f" {names(sorted(suspect.reaches, key=lambda w: w.name))},"
-                        " which no update after this backward call holds",
-                    ],
-                    why.fix,
-                    [(suspect.site, "backward"), (step.place, "updates without that term")],
-                    step=suspect.cut.step,
-                )
+                then, now = totals_before.get(escape.place), totals[escape.place]
+                if not then or not math.isclose(amount * then, before * now, rel_tol=1e-6):
+                    continue
+                if cut := next(filter(_loses_weights, cuts_behind(escape)), None):
+                    yield _constant(cut, joint, amount, backward)
+                    return
 
 
 def _trains_something(value: Value) -> bool:
@@ -171,6 +108,21 @@ def _loses_weights(cut: Value) -> bool:
     is_from_last_step = any(source.backpropagated for source in cut.inputs if source.numel == 1)
     return not is_from_last_step and any(
         w.trainable and (w.optimized or w.moved) for w in parameters_behind(cut)
+    )
+
+
+def _matters_to_next_update(cut: Value, backward: Backward, trace: Trace) -> bool:
+    """A constant made from another optimizer's weights, such as a critic's, is no loss to this."""
+    later = trace.events[trace.events.index(backward) :]
+    step = next((event for event in later if isinstance(event, Step)), None)
+    return step is None or not set(parameters_behind(cut)).isdisjoint(step.optimizer.weights)
+
+
+def _is_also_a_target(cut: Value, terms: list[Term]) -> bool:
+    """As a teacher's probabilities are, whose entropy is the constant half of a KL divergence."""
+    return any(
+        term.value.tracked and _trains_something(term.value) and cut in ancestors(term.value)
+        for term in terms
     )
 
 
@@ -197,7 +149,7 @@ def _cut_of_constant(term: Term, terms: list[Term]) -> Value | None:
             and cut.step >= term.joined_by.step
             and _loses_weights(cut)
         ):
-            return cut
+            return None if _is_also_a_target(cut, terms) else cut
     return None
 
 
@@ -226,7 +178,8 @@ def _constant(
         "the graph ends here",
         [
             why.how,
-            f"the term is {number(amount)} in a loss of {number(backward.loss)}. It is computed from"
+            f"the term is {number(amount)} in a loss of {number(backward.loss)}. It is computed"
+            " from"
             f" {names(parameters_behind(cut))}, and gives them no gradient",
         ],
         why.fix,

@@ -3,7 +3,7 @@
 ## What it finds
 
 Weights whose gradient is exactly zero in every step because the loss depends on them only through
-`round`, `floor`, `ceil`, `sign`, or a softmax over a dimension of size one.
+`round`, `floor`, `ceil`, `sign` or a floor division.
 
 ## Why it matters
 
@@ -41,16 +41,13 @@ class FlatFunction(Rule):
 
     def on_review(self, review: Review) -> Says:
         for killer, weights in self._killers.lasting(review.step):
-            if killer.op in _STEPS or killer.kwargs.get("rounding_mode"):
-                problem = f"{killer.op} is not differentiable: its slope is zero everywhere"
-                fix = f"use a straight-through estimator, `z + (z.{killer.op}() - z).detach()`, or a smooth stand-in"
-            elif "softmax" in killer.op and killer.low == killer.high and not killer.by_library:
-                problem = (
-                    f"{killer.op} runs over a dimension of size 1, so it is always {killer.high:g}"
-                )
-                fix = "take it over the dimension that holds the alternatives; for one score, use a sigmoid"
-            else:
+            if killer.op not in _STEPS and not killer.kwargs.get("rounding_mode"):
                 continue
+            problem = f"{killer.op} is not differentiable: its slope is zero everywhere"
+            fix = (
+                "use a straight-through estimator, `z + (z.round() - z).detach()`, or a smooth"
+                " stand-in"
+            )
             since, measured = silence(weights, review.step)
             yield Diagnosis(
                 "error",

@@ -9,7 +9,8 @@ on the way, the value went through `detach`, `.data`, `.item()`, NumPy, a new te
 
 ## Why it matters
 
-Backward stops at the cut. Calling `requires_grad_()` after it silences the error and trains nothing.
+Backward stops at the cut. Calling `requires_grad_()` after it silences the error and trains
+nothing.
 
 ## Example
 
@@ -42,6 +43,7 @@ _MOST_CUTS = 40
 class GraphCut(Rule):
     explains = (
         "detached-term",
+        "misdirected-term",
         "missing-step",
         "stale-optimizer",
         "not-in-optimizer",
@@ -115,8 +117,10 @@ class GraphCut(Rule):
                 "the graph ends here",
                 [
                     why.how,
-                    f"the loss is computed from them, and `{step.optimizer.name}` holds them, but they"
-                    f" had no gradient in {count(starved[0].steps_measured, 'step')} and did not change",
+                    f"the loss is computed from them, and `{step.optimizer.name}` holds them, but"
+                    " they"
+                    f" had no gradient in {count(starved[0].steps_measured, 'step')} and did not"
+                    " change",
                 ],
                 f"{why.fix}. To freeze them, say so with `requires_grad_(False)`",
                 [(backward.place, "does not reach them")],

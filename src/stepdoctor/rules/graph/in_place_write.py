@@ -40,7 +40,8 @@ class InPlaceWrite(Rule):
         versions = re.search(r"is at version (\d+); expected version (\d+)", crash.message)
         needs = f"the backward of {called(saver)}" if saver else "backward"
         evidence = [
-            f"{needs} needs it as it was at version {versions[2]}, and it is at version {versions[1]}"
+            f"{needs} needs it as it was at version {versions[2]}, and it is at version"
+            f" {versions[1]}"
             if versions
             else ""
         ]
@@ -67,7 +68,8 @@ class InPlaceWrite(Rule):
                 "a tensor that this call saved for backward was overwritten in place",
                 "its input or result is changed later",
                 [*evidence, "the write happened outside the traced steps"],
-                f"use the out-of-place form of the write. To have it named, use {rerun(crash.step)}",
+                "use the out-of-place form of the write. To have it named, use"
+                f" {rerun(crash.step)}",
                 related,
             )
 
@@ -82,7 +84,8 @@ def _stepped(step: Step, crash: Crash, evidence: list[str]) -> Diagnosis:
             "a graph from an earlier step is used again, after its weights were updated in place",
             f"computed in step {saver.step}, and still part of the loss",
             evidence,
-            "detach what is carried from step to step, or recompute it; then drop `retain_graph=True`",
+            "detach what is carried from step to step, or recompute it; then drop"
+            " `retain_graph=True`",
             [(step.place, f"{update} changes the weights in place"), (crash.place, "fails here")],
         )
     return Diagnosis(

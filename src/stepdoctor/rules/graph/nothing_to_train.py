@@ -60,7 +60,8 @@ class NothingToTrain(Rule):
                     "the loss is computed from no tensor that requires a gradient",
                     "has no graph",
                     ["no parameter, and no tensor with requires_grad=True, takes part in it"],
-                    "compute it from the model's output, or make what is to be learnt an `nn.Parameter`",
+                    "compute it from the model's output, or make what is to be learnt an"
+                    " `nn.Parameter`",
                     [failure],
                 )
 
@@ -74,6 +75,7 @@ def _frozen(weights: list[Weight], crash: Crash) -> Diagnosis:
         "every weight that the loss depends on is frozen",
         f"freezes {meant[0].name} too",
         [f"requires_grad is False for all {count(len(weights), 'parameter')}: {names(weights)}"],
-        f"freeze only what must stay fixed, or call `{(meant[0].layer or meant[0]).name}.requires_grad_(True)` after",
+        "freeze only what must stay fixed, or call"
+        f" `{(meant[0].layer or meant[0]).name}.requires_grad_(True)` after",
         [(crash.place, "fails: the loss does not require grad")],
     )

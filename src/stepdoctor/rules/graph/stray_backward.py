@@ -2,8 +2,8 @@
 
 ## What it finds
 
-`backward` is called to get an input's gradient, that gradient becomes a penalty in the loss, and
-the weights' gradients are not cleared before the loss's own backward call.
+`backward` is called to get an input's gradient, for a penalty, a saliency map or the inner steps of
+an attack, and the weights' gradients are not cleared before the loss's own backward call.
 
 ## Why it matters
 
@@ -26,54 +26,88 @@ The update then follows the gradient of the raw outputs as well as that of the l
 
 ## Lookalikes
 
-Adversarial training, where the input's gradient makes a new input, is quiet. So is a call with
-`inputs=`, or one after which the gradients are cleared.
+A loss whose one backward call serves both the weights and an adversarial example is quiet. So is a
+call with `inputs=`, or one after which the gradients are cleared.
 """
 
 from itertools import pairwise
 
-from stepdoctor.facts import Trace
+from stepdoctor.facts import Backward, Trace, Value, Weight
 from stepdoctor.facts.lineage import ancestors
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.terms import applies_weights
+from stepdoctor.rules.terms import LOSSES, applies_weights
 from stepdoctor.rules.wording import names
+
+_LOSS_LIKE = LOSSES | {
+    "log",
+    "log_softmax",
+    "pow",
+    "square",
+    "abs",
+    "softplus",
+    "log_sigmoid",
+    "norm",
+}
 
 
 class StrayBackward(Rule):
-    explains = ("detached-term",)
+    explains = ("detached-term", "unbounded-loss")
 
     def on_trace(self, trace: Trace) -> Says:
-        for inner, outer in pairwise(trace.backwards):
-            if inner.root is None or outer.root is None:
+        backwards = [backward for backward in trace.backwards if backward.root]
+        reads = [value for value in trace.values if _is_gradient_of_input(value)]
+        for index, inner in enumerate(backwards[:-1] if reads else ()):
+            read = next((value for value in reads if inner.root in value.inputs), None)
+            outer = next((b for b in backwards[index:] if b.place != inner.place), None)
+            if read is None or outer is None or inner.root is None or outer.root is None:
                 continue
-            lineage = ancestors(outer.root, lambda value: not applies_weights(value))
-            reads = [v for v in lineage if v.op == "grad" and inner.root in v.inputs]
-            reads = [v for v in reads if v.inputs[0].weight and not v.inputs[0].weight.is_parameter]
-            polluted = [
-                weight
-                for weight, norm in inner.after.items()
-                if weight.optimized
-                and norm
-                and inner.before[weight] != norm == outer.before.get(weight)
-            ]
-            if reads and polluted and inner.place:
-                outputs = inner.place.receiver("outputs")
-                inputs = reads[0].place.receiver("inputs") if reads[0].place else "inputs"
-                yield Diagnosis(
-                    "warning",
-                    inner.place,
-                    "this backward call adds stray gradients to the weights",
-                    f"meant for `{inputs}`, but reaches the weights too",
-                    [
-                        f"the gradients that it gave {names(polluted)} were still there at the loss's backward",
-                        ""
-                        if inner.create_graph
-                        else "without create_graph, the penalty is a constant",
-                    ],
-                    f"use `torch.autograd.grad({outputs}, {inputs}, ..., create_graph=True)`,"
-                    " which touches no `.grad`; or `stepdoctor.losses.jacobian_penalty`",
-                    [
-                        (reads[0].place, "the only gradient that is wanted"),
-                        (outer.place, "adds to the strays"),
-                    ],
-                )
+            passes = backwards[index : backwards.index(outer) + 1]
+            is_penalty = read in _after_last_layer(outer.root)
+            is_loss = any(value.op in _LOSS_LIKE for value in _after_last_layer(inner.root))
+            polluted = _never_cleared(passes)
+            if polluted and (is_penalty or not is_loss or len(passes) > 2):
+                yield _diagnose(inner, outer, read, polluted, is_penalty)
+                return
+
+
+def _is_gradient_of_input(value: Value) -> bool:
+    leaf = value.inputs[0].weight if value.op == "grad" else None
+    return leaf is not None and not leaf.is_parameter and not leaf.optimized
+
+
+def _after_last_layer(root: Value) -> list[Value]:
+    return list(ancestors(root, lambda value: not applies_weights(value)))
+
+
+def _never_cleared(passes: list[Backward]) -> list[Weight]:
+    """The weights that the first pass gave a gradient, which was still there at the last."""
+    weights = [
+        w for w, norm in passes[0].after.items() if w.optimized and norm != passes[0].before[w]
+    ]
+    for earlier, later in pairwise(passes):
+        weights = [
+            w for w in weights if later.before.get(w) and later.before[w] == earlier.after[w]
+        ]
+    return weights
+
+
+def _diagnose(
+    inner: Backward, outer: Backward, read: Value, polluted: list[Weight], is_penalty: bool
+) -> Diagnosis:
+    outputs = inner.place.receiver("outputs") if inner.place else "outputs"
+    inputs = read.place.receiver("inputs") if read.place else "inputs"
+    call = f"torch.autograd.grad({outputs}, {inputs}{', create_graph=True' * is_penalty})"
+    is_constant = is_penalty and not inner.create_graph
+    return Diagnosis(
+        "warning",
+        inner.place,
+        "this backward call adds stray gradients to the weights",
+        f"meant for `{inputs}`, but reaches the weights too",
+        [
+            f"what it gave {names(polluted)} was still there at the loss's backward",
+            "without create_graph, the penalty is a constant" * is_constant,
+        ],
+        f"use `{call}`, which touches no `.grad`"
+        + "; or `stepdoctor.losses.jacobian_penalty`" * is_penalty,
+        [(read.place, "the only gradient that is wanted"), (outer.place, "adds to the strays")],
+    )

@@ -87,7 +87,8 @@ class ZeroInitialisation(Rule):
                 f"every unit of {alike[0].name} starts the same, and stays the same",
                 "initialises it to a constant",
                 [
-                    f"after {count(review.step, 'step')}, its {alike[0].shape[0]} rows are still equal"
+                    f"after {count(review.step, 'step')}, its {alike[0].shape[0]} rows are still"
+                    " equal"
                 ],
                 "initialise weights at random, as the layer does by default; constants suit biases",
                 step=0,

@@ -31,7 +31,7 @@ from stepdoctor.facts import Crash, Place, Value
 from stepdoctor.facts.lineage import ancestors, source_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import applies_weights
-from stepdoctor.rules.wording import extent, made_at
+from stepdoctor.rules.wording import extent, is_layers_own, made_at
 
 _MESSAGE = re.compile(
     r"out of (range|bounds)|must be (smaller than|non-negative)|not in range|Class values"
@@ -135,13 +135,22 @@ def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
     elif lookup.index.low == 1 and bad == lookup.size:
         fix = f"they seem to count from 1: subtract 1, or give {owner} a size of {bad + 1}"
     else:
-        fix = f"give {owner} a size of at least {bad + 1}: the largest {lookup.noun} plus one, not the count of distinct ones"
+        fix = (
+            f"give {owner} a size of at least {bad + 1}: the largest {lookup.noun} plus one, not"
+            " the count of distinct ones"
+        )
     is_labels_fault = lookup.noun == "label" and (bad < 0 or bad == 255)
+    criterion = crash.call.layer if crash.call and is_layers_own(crash.call) else None
     if bad == 255 and is_labels_fault:
-        fix = "255 usually marks pixels without a label: pass `ignore_index=255`, or map it to a class"
+        fix = (
+            "255 usually marks pixels without a label: pass `ignore_index=255`, or map it to a"
+            " class"
+        )
     return Diagnosis(
         "error",
-        crash.place if is_labels_fault else place or crash.place,
+        (criterion.place if criterion else None) or crash.place
+        if is_labels_fault
+        else place or crash.place,
         f"{lookup.noun} {bad} is out of range for {lookup.size} {lookup.unit}",
         f"gets the {lookup.noun} {bad}" if is_labels_fault else f"sets the size to {lookup.size}",
         [f"valid are 0 to {lookup.size - 1}; this batch's run {extent(lookup.index)}"],
@@ -162,7 +171,7 @@ def _table_too_short(call: Value, crash: Crash) -> Says:
         have, need = sorted(map(int, sizes.groups()))
         table = operand.inputs[0] if operand.op == "getitem" and operand.inputs else None
         is_fixed = table is not None and (
-            table.weight is not None or not table.tracked and table.callers == ()
+            table.weight is not None or (not table.tracked and table.callers == ())
         )
         index = operand.arg(1) if isinstance(operand.arg(1), tuple) else (operand.arg(1),)
         is_prefix = any(isinstance(part, slice) and not part.start and part.stop for part in index)

@@ -32,10 +32,10 @@ from stepdoctor.facts import Backward, Value
 from stepdoctor.facts.lineage import REARRANGES, consumers, source_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import LOSSES
-from stepdoctor.rules.wording import argument
+from stepdoctor.rules.wording import quoted
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "where", "minimum", "maximum"})
-_ON_PURPOSE = re.compile(r"None|unsqueeze|newaxis|\.T\b|\.t\(\)|\.(view|reshape)\(")
+_ON_PURPOSE = re.compile(r"None|unsqueeze|newaxis|\.T\b|\.t\(\)")
 _MATRIX_WORK = REARRANGES - {"float", "to", "detach", "clone"} | {
     "matmul",
     "triu",
@@ -109,24 +109,24 @@ def _is_only_averaged(start: Value, users: dict[Value, list[Value]]) -> bool:
 
 def _comes_from_crossing(value: Value) -> bool:
     """Another result of the same slip, as in PPO's two surrogate terms."""
-    pair = _outer_pair(value)
-    return pair is not None and _looks_accidental(value, pair)
+    while (pair := _outer_pair(value)) is None:
+        same_shape = [source for source in value.inputs if source.shape == value.shape]
+        if not same_shape or value.op in _MATRIX_WORK:
+            return False
+        value = same_shape[0]
+    return _looks_accidental(value, pair)
 
 
 def _diagnose(value: Value, pair: tuple[Value, Value]) -> Diagnosis:
-    written = [
-        argument(value, position, name) for position, name in enumerate(("the first", "the second"))
-    ]
+    written = [quoted(value, 0, "the first operand"), quoted(value, 1, "the second operand")]
     longer = int(len(pair[1].shape) > len(pair[0].shape))
     return Diagnosis(
         "warning",
         value.place,
-        f"shapes {pair[0].shape} and {pair[1].shape} broadcast to {_broadcast(pair[0].shape, pair[1].shape)} in the loss",
+        f"shapes {pair[0].shape} and {pair[1].shape} broadcast to"
+        f" {_broadcast(pair[0].shape, pair[1].shape)} in the loss",
         "pairs every sample with every other",
-        [
-            f"`{name}` has shape {operand.shape}"
-            for name, operand in zip(written, pair, strict=True)
-        ],
-        f"give both one shape: squeeze the extra dimension of `{written[longer]}`",
+        [f"{name} has shape {operand.shape}" for name, operand in zip(written, pair, strict=True)],
+        f"give both one shape: squeeze the extra dimension of {written[longer]}",
         [(source_of(pair[longer]).place, f"has shape {pair[longer].shape}")],
     )

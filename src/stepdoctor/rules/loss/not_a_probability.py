@@ -26,7 +26,7 @@ from stepdoctor.facts import Crash
 from stepdoctor.facts.lineage import source_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import applies_weights
-from stepdoctor.rules.wording import argument, called, extent, written_at
+from stepdoctor.rules.wording import called, extent, quoted, written_at
 
 
 class NotAProbability(Rule):
@@ -42,15 +42,21 @@ class NotAProbability(Rule):
             if position:
                 fix = "scale the targets to [0, 1]"
             elif is_raw:
-                fix = "these are logits: use `binary_cross_entropy_with_logits` or `nn.BCEWithLogitsLoss`"
+                fix = (
+                    "these are logits: use `binary_cross_entropy_with_logits` or"
+                    " `nn.BCEWithLogitsLoss`"
+                )
             else:
-                fix = "combine probabilities in a way that stays in range, such as a mean, a maximum or `1 - (1 - p).prod()`"
+                fix = (
+                    "combine probabilities in a way that stays in range, such as a mean, a"
+                    " maximum or `1 - (1 - p).prod()`"
+                )
             yield Diagnosis(
                 "error",
                 call.place if is_raw or source.op == "unknown" else written_at(source),
                 f"the {role} of binary_cross_entropy is not a probability between 0 and 1",
                 "expects probabilities" if is_raw else f"{called(source)} leaves the range",
-                [f"`{argument(call, position, role)}` runs {extent(given)}"],
+                [f"{quoted(call, position, 'it')} runs {extent(given)}"],
                 fix,
                 [(call.place, "fails here"), (written_at(source), "made here")],
             )

@@ -23,7 +23,8 @@ the square root of the number of pixels.
 
 ## Lookalikes
 
-An eikonal loss, where the network gives one value for each point and the norm is per point, is quiet.
+An eikonal loss, where the network gives one value for each point and the norm is per point, is
+quiet.
 """
 
 from stepdoctor.facts import Backward, Value
@@ -60,9 +61,11 @@ class PenaltyNorm(Rule):
                     "the penalty's norm is not taken per sample",
                     f"gives shape {norm.shape} for {samples} samples",
                     [
-                        f"the gradient has shape {gradient.shape}; every dim but the first belongs in the norm"
+                        f"the gradient has shape {gradient.shape}; every dim but the first"
+                        " belongs in the norm"
                     ],
-                    "flatten first, `.flatten(1).norm(dim=1)`; or use `stepdoctor.losses.gradient_penalty`",
+                    "flatten first, `.flatten(1).norm(dim=1)`; or use"
+                    " `stepdoctor.losses.gradient_penalty`",
                     [(gradient.place, "the critic's gradient")],
                 )
 

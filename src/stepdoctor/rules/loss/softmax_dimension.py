@@ -3,7 +3,8 @@
 ## What it finds
 
 A `log_softmax` whose dimension is not the one that `nll_loss` or `ctc_loss` takes for the classes;
-and any softmax over the samples whose result goes on into each sample's prediction.
+any softmax over the samples whose result goes on into each sample's prediction; and a softmax over
+a dimension of size one, which starves the weights before it.
 
 ## Why it matters
 
@@ -25,16 +26,39 @@ Attention over the instances of one bag, the column-wise half of a contrastive l
 weights on per-sample losses are quiet.
 """
 
-from stepdoctor.facts import Backward, Value
+from stepdoctor.facts import Backward, Review, Value
 from stepdoctor.facts.lineage import graph_of, source_of
 from stepdoctor.rules.axes import batches_in, follow, has_samples_first
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.standing import Killers, silence
 from stepdoctor.rules.terms import loss_calls
-from stepdoctor.rules.wording import written_at
+from stepdoctor.rules.wording import names, number, written_at
 
 
 class SoftmaxDimension(Rule):
     explains = ("wrong-loss-input",)
+
+    def __init__(self) -> None:
+        self._killers = Killers()
+
+    def on_gradients(self, backward: Backward) -> None:
+        self._killers.note(backward)
+
+    def on_review(self, review: Review) -> Says:
+        for killer, weights in self._killers.lasting(review.step):
+            dim = _dim_of(killer) if killer.op in ("softmax", "log_softmax") else None
+            if dim is not None and killer.shape[dim] == 1 and not killer.by_library:
+                since, measured = silence(weights, review.step)
+                yield Diagnosis(
+                    "error",
+                    written_at(killer),
+                    f"{killer.op} runs over dim {dim}, which has size 1",
+                    f"always gives {number(killer.high)}",
+                    [f"its input has shape {killer.shape}", f"{names(weights)} had {measured}"],
+                    "take it over the dim that holds the alternatives; for one score, use a"
+                    " sigmoid",
+                    step=since,
+                )
 
     def on_loss(self, backward: Backward) -> Says:
         if backward.root is None:
@@ -75,7 +99,8 @@ def _against_classes(call: Value, prediction: Value) -> Diagnosis | None:
         f"log_softmax runs over dim {dim}, not over the classes",
         f"normalises the {softmax.shape[dim]} of shape {softmax.shape}",
         [
-            f"{call.op} takes the axis of size {size} for the classes, and the probabilities along it do not sum to 1"
+            f"{call.op} takes the axis of size {size} for the classes, and the probabilities"
+            " along it do not sum to 1"
         ],
         f"pass `dim={right}`",
         [(call.place, f"{size} classes")],
@@ -104,9 +129,11 @@ def _over_samples(call: Value, prediction: Value) -> Diagnosis | None:
                     f"{softmax.op} runs over dim {dim}, which is the batch",
                     f"normalises across {axis.size} samples",
                     [
-                        f"its input has shape {softmax.shape}; each sample's result depends on the other samples"
+                        f"its input has shape {softmax.shape}; each sample's result depends on"
+                        " the other samples"
                     ],
-                    "pass the `dim` of the classes, or of the positions that attention chooses among",
+                    "pass the `dim` of the classes, or of the positions that attention chooses"
+                    " among",
                     [(call.place, "takes one prediction for each sample")],
                 )
     return None

@@ -2,8 +2,8 @@
 
 ## What it finds
 
-A negative loss that is a hundred times its first size and still falling as fast as ever: a margin
-loss with no hinge, or a loss whose sign is wrong.
+A negative loss that is below -20, five times its first size and still falling as fast as ever: a
+margin loss with no hinge, or a loss whose sign is wrong.
 
 ## Why it matters
 
@@ -33,7 +33,7 @@ from stepdoctor.rules.terms import terms_of
 from stepdoctor.rules.wording import number
 
 _POINTS = 32
-_GROWTH = 100
+_GROWTH = 5
 
 
 @dataclass
@@ -82,8 +82,9 @@ class UnboundedLoss(Rule):
                 continue
             quarters = [sum(curve.means[-(i + 1) * size :][:size]) / size for i in (3, 2, 1, 0)]
             drops = [before - after for before, after in pairwise(quarters)]
-            is_far = curve.means[-1] < -_GROWTH * max(abs(curve.start), 0.5)
-            if is_far and min(drops) > 0 and drops[-1] > 0.9 * drops[0]:
+            is_far = curve.means[-1] < -_GROWTH * max(abs(curve.start), 4)
+            is_unslowed = min(drops) > 0 and drops[-1] > 0.9 * max(drops[:2])
+            if is_far and is_unslowed and len(curve.means) * curve.stretch >= 40:
                 yield _diagnose(curve, quarters)
 
 
@@ -102,7 +103,8 @@ def _diagnose(curve: _Curve, quarters: list[float]) -> Diagnosis:
         "the loss falls without bound",
         "nothing stops this from going to -inf",
         [
-            f"it began at {number(curve.start)}; over the quarters of the run it averaged {', '.join(map(number, quarters))}"
+            f"it began at {number(curve.start)}; over the quarters of the run it averaged"
+            f" {', '.join(map(number, quarters))}"
         ],
         "check its sign; put a hinge on a margin, `F.relu(...)`, or normalise the embeddings."
         " For triplets, there is `stepdoctor.losses.batch_hard_triplet_loss`",

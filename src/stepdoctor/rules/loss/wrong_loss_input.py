@@ -26,15 +26,15 @@ confident, and `nll_loss` on probabilities all but ignores the hardest samples.
 
 ## Lookalikes
 
-`log_softmax` before `cross_entropy` is redundant but right, and quiet. So is `nll_loss` used only to
-pick out entries, and a scaled sigmoid or cosine that serves as a logit.
+`log_softmax` before `cross_entropy` is redundant but right, and quiet. So is `nll_loss` used only
+to pick out entries, and a scaled sigmoid or cosine that serves as a logit.
 """
 
 from stepdoctor.facts import Backward, Value
 from stepdoctor.facts.lineage import REARRANGES, graph_of, source_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import applies_weights, loss_calls, terms_of
-from stepdoctor.rules.wording import argument, called, extent, written_at
+from stepdoctor.rules.wording import called, extent, quoted, written_at
 
 LOGITS, LOGS, PROBABILITIES = "logits", "log-probabilities", "probabilities"
 
@@ -76,6 +76,10 @@ class WrongLossInput(Rule):
 
 def _kind_of(value: Value) -> tuple[str | None, Value]:
     source = source_of(value, _UNCHANGED)
+    if source.op in ("cat", "stack"):
+        parts = [_kind_of(part) for part in source.inputs[:8]]
+        if len({kind for kind, _ in parts}) == 1 and parts[0][0]:
+            return parts[0]
     if source.op in ("softmax", "sigmoid", "gumbel_softmax"):
         return PROBABILITIES, source
     if source.op == "log_softmax" or value.measures.get("log_probabilities"):
@@ -97,12 +101,15 @@ def _diagnose(
     call: Value, position: int, kind: str | None, expected: str, source: Value
 ) -> Diagnosis:
     given = call.inputs[position]
-    name = argument(call, position, ("its input", "its target")[position])
+    name = quoted(call, position, ("its input", "its target")[position])
     is_squashed = kind != LOGITS
     if position == 1:
         fix = "give the target as `softmax(...)`, or as `log_softmax(...)` with `log_target=True`"
     elif expected == LOGITS:
-        fix = f"pass the raw logits: the loss applies its own {'sigmoid' if 'binary' in call.op else 'softmax'}, so this is done twice"
+        fix = (
+            "pass the raw logits: the loss applies its own"
+            f" {'sigmoid' if 'binary' in call.op else 'softmax'}, so this is done twice"
+        )
     elif call.op == "nll_loss":
         fix = "use `log_softmax` for the scores, or give the raw logits to `cross_entropy`"
     else:
@@ -115,7 +122,7 @@ def _diagnose(
         if is_squashed and position == 0
         else f"expects {expected}",
         [
-            f"`{name}` runs {extent(given)}"
+            f"{name} runs {extent(given)}"
             + (", and sums to 1" if given.measures.get("probabilities") else "")
         ],
         fix,

@@ -23,10 +23,12 @@ activation, and memory grows until it runs out.
 
 ## Lookalikes
 
-Graphs that are collected for an episode or for accumulation, and used by one backward call, are quiet.
+Graphs that are collected for an episode or for accumulation, and used by one backward call, are
+quiet. So is a `deque` with a `maxlen`.
 """
 
 import ast
+from functools import partial
 
 from stepdoctor.facts import Place, Survivors, Trace, Value
 from stepdoctor.facts.lineage import ancestors
@@ -42,8 +44,14 @@ class GraphKeptAlive(Rule):
             by_site.setdefault((value.stack, value.op), []).append(value)
         for kept in by_site.values():
             steps = sorted({value.step for value in kept})
-            if len(steps) >= 3 and (store := _stored_at(kept[0])):
-                evidence = f"those of steps {', '.join(map(str, steps[:3]))} were still alive in step {survivors.step}"
+            # A short window of recent losses, with their activations freed, does no harm.
+            is_slight = kept[0].backpropagated and survivors.step < 32
+            store = _stored_at(kept[0]) if len(steps) >= 3 and not is_slight else None
+            if store and not _is_bounded(store):
+                evidence = (
+                    f"those of steps {', '.join(map(str, steps[:3]))} were still alive in step"
+                    f" {survivors.step}"
+                )
                 yield _diagnose(kept[0], store, evidence, steps[0])
                 return
 
@@ -59,6 +67,14 @@ class GraphKeptAlive(Rule):
                 )
                 yield _diagnose(total.inputs[-1], total.place, evidence, min(steps))
                 return
+
+
+def _is_bounded(store: Place) -> bool:
+    match store.statement:
+        case ast.Expr(ast.Call(ast.Attribute(container))):
+            name = ast.unparse(container)
+            return any(name in line and "maxlen" in line for line in store.source.lines)
+    return False
 
 
 def _stores(statement: ast.stmt | None) -> list[ast.expr]:
@@ -79,6 +95,10 @@ def _bare_names(expression: ast.expr) -> set[str]:
     return {name for part in parts for name in _bare_names(part)}
 
 
+def _stores_any(names: set[str], statement: ast.stmt) -> bool:
+    return any(names & _bare_names(expression) for expression in _stores(statement))
+
+
 def _stored_at(value: Value) -> Place | None:
     """The line that keeps it: where it was made, or where the name that it was given is stored."""
     for place in value.stack:
@@ -86,10 +106,7 @@ def _stored_at(value: Value) -> Place | None:
             return place.of(place.statement) if place.statement else None
         targets = place.statement.targets if isinstance(place.statement, ast.Assign) else []
         given = {name for target in targets for name in _bare_names(target)}
-        keepers = place.nearby(
-            lambda s, given=given: any(given & _bare_names(e) for e in _stores(s))
-        )  # type: ignore[misc]
-        if keeper := next(keepers, None):
+        if keeper := next(place.nearby(partial(_stores_any, given)), None):
             return keeper
     return value.place if not value.backpropagated and not value.by_library else None
 

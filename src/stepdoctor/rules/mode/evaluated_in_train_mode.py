@@ -1,9 +1,9 @@
-"""A model is scored without gradients while its dropout or batch norm is still in training mode.
+"""A model is scored while its dropout or batch norm is still in training mode.
 
 ## What it finds
 
-A pass under `no_grad` or `inference_mode`, through a trained model in training mode, whose output is
-compared with labels and trains nothing.
+A pass through a trained model in training mode, usually under `no_grad`, whose output is compared
+with labels and trains nothing.
 
 ## Why it matters
 
@@ -27,68 +27,75 @@ Passes that make targets or pseudo-labels, recalibrate batch norm or draw sample
 Monte Carlo dropout, which runs the same input more than once.
 """
 
+from collections.abc import Iterator
+
 from stepdoctor.facts import Trace, Value
 from stepdoctor.facts.lineage import ancestors, parameters_behind
 from stepdoctor.rules.passes import batch_norm_state, dropout_state, kind_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import LOSSES
 
-_SCORES = LOSSES | {"eq", "ne", "sub"}
+_MATCHES = frozenset({"eq", "ne"})
+_SCORES = LOSSES | _MATCHES | {"sub"}
 
 
 class EvaluatedInTrainMode(Rule):
     def on_trace(self, trace: Trace) -> Says:
-        noisy = [value for value in trace.values if _is_noisy_without_gradient(value)]
+        noisy = [value for value in trace.values if _is_noisy(value)]
         if not noisy:
             return
         roots = [backward.root for backward in trace.backwards if backward.root]
+        if len(roots) < len(trace.backwards):
+            return  # What an untraced backward call used is not known.
         trained_on = {value for root in roots for value in ancestors(root)}
-        if not trace.whole and any(value.op == "unknown" for value in trained_on if value.tracked):
+        noisy = [value for value in noisy if value not in trained_on]
+        for first, score in _scores_of(noisy, trace):
+            if not _is_sampled_repeatedly(score, first, noisy) and _is_trained(score):
+                yield _diagnose(first, score, trace.step)
             return
-        tainted: dict[Value, Value] = {value: value for value in noisy}
-        for value in trace.values:
-            origins = [tainted[source] for source in value.inputs if source in tainted]
-            if not origins:
-                continue
-            first = tainted.setdefault(value, origins[0])
-            is_score = value.op in _SCORES and len(origins) == 1 < len(value.inputs)
-            if is_score and first.callers[-1] not in value.callers and first not in trained_on:
-                if not _is_sampled_repeatedly(value, first, noisy) and _is_trained(value):
-                    yield _diagnose(first, value, trace.step)
-                return
 
 
-def _is_noisy_without_gradient(value: Value) -> bool:
-    if value.grad_enabled or value.function or not value.callers:
+def _is_noisy(value: Value) -> bool:
+    if value.function or not value.callers:
         return False
     is_active = dropout_state(value) or batch_norm_state(value)
     return bool(is_active) and all(training for _, training in value.callers)
 
 
+def _scores_of(noisy: list[Value], trace: Trace) -> Iterator[tuple[Value, Value]]:
+    """(noisy call, comparison) wherever a model's output meets data outside the model."""
+    tainted = {value: value for value in noisy}
+    for value in trace.values if noisy else ():
+        origins = [tainted[source] for source in value.inputs if source in tainted]
+        if not origins:
+            continue
+        first = tainted.setdefault(value, origins[0])
+        # With gradients on, a loss may be on its way to a backward call; an accuracy is not.
+        scores = _MATCHES if first.grad_enabled else _SCORES
+        is_outside = first.callers[-1] not in value.callers or value.op in LOSSES
+        if value.op in scores and len(origins) == 1 < len(value.inputs) and is_outside:
+            labels = [source for source in value.inputs if source not in tainted]
+            if not value.tracked and not parameters_behind(labels[0]):
+                yield first, value
+
+
 def _is_trained(score: Value) -> bool:
     return any(
-        weight.optimized or (weight.layer and weight.layer.loaded)
+        weight.optimized or weight.moved or (weight.layer and weight.layer.loaded)
         for weight in parameters_behind(score)
     )
 
 
 def _is_sampled_repeatedly(score: Value, first: Value, noisy: list[Value]) -> bool:
-    again = [
-        v for v in noisy if v is not first and v.layer is first.layer and v.stack == first.stack
-    ]
-    given = first.inputs[0]
-    same_input = any(
-        (v.inputs[0].shape, v.inputs[0].low, v.inputs[0].high)
-        == (given.shape, given.low, given.high)
-        and given.is_float
-        and given.inputs[:1] != ()
-        and given.op != "embedding"
-        for v in again[:4]
-    )
-    return same_input or any(
-        v.op == "stack" and not v.callers and not v.loader and first in ancestors(v)
-        for v in ancestors(score)
-    )
+    def summary(call: Value) -> object:
+        return call.stack, call.layer, call.inputs[0].shape, call.inputs[0].low, call.inputs[0].high
+
+    # Looked-up rows have the same range in any batch.
+    is_telling = first.inputs[0].op != "embedding"
+    if is_telling and sum(summary(call) == summary(first) for call in noisy) > 1:
+        return True
+    stacks = (v for v in ancestors(score) if v.op == "stack" and not v.callers and not v.loader)
+    return any(first in ancestors(stack) for stack in stacks)
 
 
 def _diagnose(call: Value, score: Value, step: int) -> Diagnosis:
@@ -101,7 +108,7 @@ def _diagnose(call: Value, score: Value, step: int) -> Diagnosis:
         "warning",
         place,
         f"the model is evaluated in training mode, with {kind_of(call)} active",
-        "no_grad does not switch the mode",
+        "not in eval mode" if call.grad_enabled else "no_grad does not switch the mode",
         [f"{call.callers[0][0].name} ran as in training, and the output was only scored"],
         f"call `{name}.eval()` before evaluating, and `{name}.train()` after",
         [(score.place, "scored here")],

@@ -24,8 +24,8 @@ From then on there is no dropout, and batch norm uses statistics that no longer 
 
 ## Lookalikes
 
-Batch norm layers that are frozen one by one are quiet, as are frozen backbones and teachers. A whole
-model that is put in eval mode and then trained, with no evaluation between, gets a note.
+Batch norm layers that are frozen one by one are quiet, as are frozen backbones and teachers. A
+whole model that is put in eval mode and then trained, with no evaluation between, gets a note.
 """
 
 from dataclasses import dataclass
@@ -99,10 +99,8 @@ class TrainedInEvalMode(Rule):
             ):
                 continue
             name = state.switch.place.receiver(model.name) if state.switch.place else model.name
-            is_by_library = (
-                state.switch.place is None
-                or "eval" not in state.switch.place.code
-                and "train(" not in state.switch.place.code
+            is_by_library = state.switch.place is None or (
+                "eval" not in state.switch.place.code and "train(" not in state.switch.place.code
             )
             is_slip = state.was_evaluated and (
                 model in self._trained_in_train_mode or _is_in_helper(state.switch, backward)
@@ -113,7 +111,8 @@ class TrainedInEvalMode(Rule):
                 f"the model is trained in eval mode, with {kind_of(call)} switched off",
                 "nothing switches it back",
                 [
-                    f"{call.callers[0][0].name} was in eval mode for the update of step {backward.step}"
+                    f"{call.callers[0][0].name} was in eval mode for the update of step"
+                    f" {backward.step}"
                 ],
                 f"call `{name}.train()` before training goes on",
                 [(backward.place, "trains it")],

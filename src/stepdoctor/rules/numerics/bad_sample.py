@@ -2,8 +2,9 @@
 
 ## What it finds
 
-A bad number that entered with the inputs or the targets, with the rows that hold it. Where the data
-are prepared with torch, it names the operation that made the number; else the line that delivered it.
+A bad number that entered with the inputs or the targets, with the rows that hold it. Where the
+data are prepared with torch, it names the operation that made the number; else the line that
+delivered it.
 
 ## Why it matters
 
@@ -84,14 +85,21 @@ def _delivery(value: Value) -> Value:
 
 def _only_hazard(value: Value) -> Value | None:
     """Judging by an earlier step: the one call that prepares each batch and can make a NaN."""
-    hazards = {}
-    for step in ancestors(value, lambda v: v.step == value.step):
-        divisor = step.operand(1) if step.op == "div" else step
-        if (
-            step.step == value.step
-            and divisor
-            and step.op in ("div", "rdiv", "log", "sqrt", "log1p")
-        ):
-            if step.op != "div" or divisor.step == value.step:
-                hazards[step.place] = step
-    return next(iter(hazards.values())) if len(hazards) == 1 else None
+    prepared = [
+        v
+        for v in ancestors(value, lambda v: v.step == value.step and v.is_float)
+        if v.step == value.step
+    ]
+    hazards = [call for call in prepared if _can_go_bad(call)]
+    # A spread of one element is the lesser suspect beside a division that it may also spoil.
+    hazards = [call for call in hazards if call.op not in ("std", "var")] or hazards
+    return hazards[0] if len({call.place for call in hazards}) == 1 else None
+
+
+def _can_go_bad(call: Value) -> bool:
+    if call.op not in ("div", "rdiv", "log", "sqrt", "log1p", "std", "var"):
+        return False
+    risky = call.operand(1 if call.op == "div" else 0)
+    has_epsilon = risky is not None and risky.op in ("add", "clamp") and len(risky.inputs) == 1
+    is_fixed = risky is None or (call.op == "div" and risky.step != call.step)
+    return not is_fixed and not (has_epsilon and call.op in ("div", "rdiv"))

@@ -104,9 +104,11 @@ class Divergence(Rule):
             f"training diverges: the learning rate{rate} is too high",
             "each update overshoots",
             [
-                f"the loss was {number(loss)} in step {step}; it rose to {', '.join(map(number, list(curve.recent)[-3:]))} {ending}"
+                f"the loss was {number(loss)} in step {step}; it rose to"
+                f" {', '.join(map(number, list(curve.recent)[-3:]))} {ending}"
             ],
-            "lower the learning rate, by ten times at first; clip the gradients; check that inputs and targets are scaled",
+            "lower the learning rate, by ten times at first; clip the gradients; check that"
+            " inputs and targets are scaled",
             [(place, "the loss that explodes")],
             step=step,
         )

@@ -50,10 +50,12 @@ class HalfOptimizer(Rule):
                 f"{bad.optimizer.kind} divides by zero on float16 weights",
                 "makes the weights, and so the optimizer's state, float16",
                 [
-                    f"eps is {number(eps)}, which rounds to 0 in float16, as small squared gradients do",
+                    f"eps is {number(eps)}, which rounds to 0 in float16, as small squared"
+                    " gradients do",
                     f"{names(halves)} turned NaN or infinite in the update",
                 ],
-                "keep the weights in float32 and use `torch.autocast` with a `GradScaler`; or use bfloat16",
+                "keep the weights in float32 and use `torch.autocast` with a `GradScaler`; or"
+                " use bfloat16",
                 [(bad.optimizer.place, "divides by sqrt(v) + eps")],
                 step=bad.step,
             )

@@ -35,7 +35,7 @@ from stepdoctor.rules.wording import names, rerun, written_at
 
 
 class NonFinite(Rule):
-    explains = (EVERYTHING_LATER,)
+    explains = ("missing-step", EVERYTHING_LATER)
 
     def on_bad_number(self, bad: BadNumber) -> Says:
         if bad.phase in ("forward", "backward"):
@@ -48,7 +48,8 @@ class NonFinite(Rule):
                 f"{weight.name} holds NaN or infinity before any update",
                 "the bad values come from here",
                 [f"not finite from the start: {names(bad.weights)}"],
-                "`torch.empty` and `torch.Tensor(size)` leave memory as they find it: initialise it."
+                "`torch.empty` and `torch.Tensor(size)` leave memory as they find it: initialise"
+                " it."
                 " After an earlier run went NaN, build or load the model again",
                 [(bad.place, "surfaces here")],
             )
@@ -63,9 +64,11 @@ class NonFinite(Rule):
                 f"{what} NaN or infinite",
                 "in this optimizer's step" if bad.optimizer else "noticed here",
                 [
-                    f"it came from {source}, by step {bad.step}; no watched operation was seen to go bad"
+                    f"it came from {source}, by step {bad.step}; no watched operation was seen to"
+                    " go bad"
                 ],
-                f"check the learning rate and `eps`. To have every operation checked, use {rerun(bad.step)}",
+                "check the learning rate and `eps`. To have every operation checked, use"
+                f" {rerun(bad.step)}",
                 step=bad.step,
             )
 
@@ -77,10 +80,15 @@ def _located(bad: BadNumber) -> Diagnosis:
     has_bad_operand = any(operand.has_nan for operand in bad.operands)
     if bad.hidden_by:
         why = (
-            f"{why}. " * (not has_bad_operand)
-            + f"{bad.hidden_by.op} hides that branch from the loss, but not from the gradient: 0 * NaN is NaN"
+            f"{why}. "
+            * (not has_bad_operand)
+            + f"{bad.hidden_by.op} hides that branch from the loss, but not from the gradient: 0"
+            " * NaN is NaN"
         )
-        fix = "make the input safe before this operation, by a clamp or an inner `torch.where`, and then select"
+        fix = (
+            "make the input safe before this operation, by a clamp or an inner `torch.where`,"
+            " and then select"
+        )
     if value is None or not bad.exact:
         fix += f". To be sure of the line, use {rerun(bad.step)}"
     gives = f"the derivative of {bad.op}" if bad.phase == "backward" else bad.op
@@ -89,7 +97,7 @@ def _located(bad: BadNumber) -> Diagnosis:
         place,
         f"{gives} gave {bad.result}" + (", under a finite loss" if bad.phase == "backward" else ""),
         f"the first {bad.result} arises here" if value else "somewhere in the graph of this loss",
-        [operands_in_words(bad, place), why, consequence(bad)],
+        [operands_in_words(bad), why, consequence(bad)],
         fix,
         [
             (value.place if value else None, "runs here"),

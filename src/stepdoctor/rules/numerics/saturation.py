@@ -76,7 +76,8 @@ class Saturation(Rule):
                     ],
                     "normalise the data to about zero mean and unit spread"
                     if is_unscaled
-                    else "initialise the layer before it with smaller weights, as torch does by default",
+                    else "initialise the layer before it with smaller weights, as torch does by"
+                    " default",
                     [(made_at(data) if is_unscaled else None, "not scaled")],
                     step=0,
                 )

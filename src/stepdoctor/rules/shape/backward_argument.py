@@ -47,7 +47,8 @@ class BackwardArgument(Rule):
                 f"backward needs a scalar, and `{name}` has shape {loss.shape}",
                 "not reduced",
                 [
-                    f"it holds {loss.numel} numbers, as with `reduction='none'` or one loss for each replica"
+                    f"it holds {loss.numel} numbers, as with `reduction='none'` or one loss for"
+                    " each replica"
                 ],
                 f"call `{name}.mean().backward()`",
                 related,

@@ -24,7 +24,7 @@ None: it speaks only after a crash.
 """
 
 from stepdoctor.facts import Crash, Value
-from stepdoctor.facts.lineage import ancestors
+from stepdoctor.facts.lineage import ancestors, within_step
 from stepdoctor.rules.axes import as_drawn
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 
@@ -63,7 +63,8 @@ def _batch_norm(call: Value, crash: Crash) -> Diagnosis:
     return Diagnosis(
         "error",
         (loader.place if loader else None) or (split.place if split else None) or crash.place,
-        f"{'the last batch' if is_last else 'a batch'} has one sample, and batch norm can't train on it",
+        f"{'the last batch' if is_last else 'a batch'} has one sample, and batch norm can't"
+        " train on it",
         "gives a batch of one",
         [
             f"batch norm got shape {given.shape}"
@@ -83,7 +84,7 @@ def _batch_norm(call: Value, crash: Crash) -> Diagnosis:
 def _greedy_squeeze(call: Value, crash: Crash) -> Value | None:
     """A bare `squeeze` behind an operand that has lost a dimension."""
     for operand in call.inputs:
-        lineage = ancestors(operand, lambda value: value.step == operand.step)
+        lineage = within_step(operand)
         squeezes = [v for v in lineage if v.op == "squeeze" and len(v.args) == 1 and not v.kwargs]
         usual = (
             next((v for v in crash.usual.inputs if v.place == operand.place), None)

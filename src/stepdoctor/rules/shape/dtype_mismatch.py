@@ -60,7 +60,8 @@ class DtypeMismatch(Rule):
             f"{call.op} needs {wanted}, and gets {odd.dtype}",
             f"{odd.dtype} enters here",
             [
-                f"the tensor of shape {odd.shape} that reaches {call.op} has had that dtype since this line",
+                f"the tensor of shape {odd.shape} that reaches {call.op} has had that dtype"
+                " since this line",
                 "NumPy's default is float64 (double), and it wins when dtypes are mixed"
                 if from_numpy
                 else "",

@@ -23,7 +23,8 @@ on a label that is not theirs.
 
 ## Lookalikes
 
-Folding heads, time steps or crops into the batch and back is quiet, as is grouping samples in pairs.
+Folding heads, time steps or crops into the batch and back is quiet, as is grouping samples in
+pairs.
 """
 
 import math
@@ -73,9 +74,11 @@ def _scrambled(view: Value, before: Axis) -> Diagnosis:
         f"this {view.op} mixes the samples of a batch",
         f"{view.inputs[0].shape} becomes {view.shape}",
         [
-            f"the {before.size} samples lie along dim {before.dim}; a {view.op} keeps the order in memory, so each new row holds pieces of other samples"
+            f"the {before.size} samples lie along dim {before.dim}; a {view.op} keeps the order"
+            " in memory, so each new row holds pieces of other samples"
         ],
-        f"move the batch first, with `.transpose({wanted}, {before.dim})` or `permute`, and then reshape",
+        f"move the batch first, with `.transpose({wanted}, {before.dim})` or `permute`, and then"
+        " reshape",
     )
 
 

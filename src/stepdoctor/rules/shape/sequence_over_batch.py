@@ -53,12 +53,16 @@ class SequenceOverBatch(Rule):
                         yield Diagnosis(
                             "warning",
                             built or call.place,
-                            f"{layer.kind if layer else call.op} runs across the batch, not along time",
+                            f"{layer.kind if layer else call.op} runs across the batch, not"
+                            " along time",
                             "batch_first does not match the input",
                             [
-                                f"it takes the {axis.size} samples of a batch of shape {batch.shape} for time steps, so each one's result depends on other samples"
+                                f"it takes the {axis.size} samples of a batch of shape"
+                                f" {batch.shape} for time steps, so each one's result depends on"
+                                " other samples"
                             ],
-                            "pass `batch_first=True` for input of shape (batch, time, features), and False for (time, batch, features)",
+                            "pass `batch_first=True` for input of shape (batch, time,"
+                            " features), and False for (time, batch, features)",
                             [(call.place, "runs here")],
                         )
                         return

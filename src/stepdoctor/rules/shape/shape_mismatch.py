@@ -23,9 +23,10 @@ None: it speaks only after a crash. Other failures get `failed-call`, with each 
 """
 
 import re
+from itertools import permutations
 
 from stepdoctor.facts import Crash, Value
-from stepdoctor.facts.lineage import RESHAPES, ancestors
+from stepdoctor.facts.lineage import RESHAPES, within_step
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import LOSSES
 from stepdoctor.rules.wording import describe, made_at
@@ -43,38 +44,46 @@ _INPUT_SIZE = {
 class ShapeMismatch(Rule):
     def on_crash(self, crash: Crash) -> Says:
         call = crash.call
-        if call and call.inputs and _CLASH.search(crash.message) and call.op != "backward":
-            if (
-                found := _rows_changed(call, crash)
-                or _wrong_layer(call, crash)
-                or _classes_last(call)
-            ):
+        if call is None or not call.inputs or call.op == "backward":
+            return
+        for explain in (_rows_changed, _wrong_layer, _classes_last):
+            if _CLASH.search(crash.message) and (found := explain(call, crash)):
                 yield found
+                return
 
 
 def _rows_changed(call: Value, crash: Crash) -> Diagnosis | None:
-    rows = {value.shape[0] for value in call.inputs if value.shape and not value.weight}
-    for operand in call.inputs:
-        others = rows - set(operand.shape[:1])
-        for view in ancestors(operand, lambda value: value.step == operand.step):
-            if view.op not in RESHAPES or not view.inputs or view.by_library or not view.shape:
-                continue
-            before = view.inputs[0].shape
-            if view.shape[0] == operand.shape[0] if operand.shape else False:
-                if before and before[0] in others and view.tracked:
-                    return Diagnosis(
-                        "error",
-                        view.place,
-                        f"this {view.op} turns a batch of {before[0]} into {view.shape[0]} rows",
-                        f"{before} becomes {view.shape}",
-                        [
-                            f"{call.op} then gets "
-                            + " and ".join(f"shape {v.shape}" for v in call.inputs[:2])
-                        ],
-                        "keep the batch with `.flatten(1)`, and size the next layer for"
-                        f" {view.numel // before[0]} features, or pool down to the size that it has",
-                        [(crash.place, "fails here")],
-                    )
+    operands = [value for value in call.inputs if value.shape and not value.weight]
+    for operand, other in permutations(operands[:3], 2):
+        rows, wanted = operand.shape[0], other.shape[0]
+        view = _view_that_made(operand, wanted, crash.step) if rows != wanted else None
+        if view is not None:
+            is_current = view.step == crash.step
+            return Diagnosis(
+                "error",
+                view.place,
+                f"this {view.op} turns a batch of {wanted} into {rows} rows",
+                f"{view.inputs[0].shape} becomes {view.shape}"
+                if is_current
+                else "its -1 takes up whatever is left over",
+                [f"{call.op} then gets shape {operand.shape} and shape {other.shape}"],
+                "keep the batch with `.flatten(1)`, and size the next layer for that many features,"
+                " or pool down to the size that it has",
+                [(crash.place, "fails here")],
+            )
+    return None
+
+
+def _view_that_made(operand: Value, wanted: int, step: int) -> Value | None:
+    for view in within_step(operand):
+        if view.op not in RESHAPES or not view.tracked or view.by_library or not view.shape:
+            continue
+        if view.step == step:
+            if view.shape[0] == operand.shape[0] and view.inputs[0].shape[:1] == (wanted,):
+                return view
+        # In an untraced step, the one to blame is a view that is free to choose its rows.
+        elif view.arg(1) == -1 or (isinstance(view.arg(1), tuple) and view.arg(1)[:1] == (-1,)):
+            return view
     return None
 
 
@@ -94,7 +103,10 @@ def _wrong_layer(call: Value, crash: Crash) -> Diagnosis | None:
     is_unflattened = call.op == "linear" and given.numel == given.shape[0] * expects
     is_inputs_fault = bool(elsewhere) or is_unflattened
     if elsewhere:
-        fix = f"its {expects} are in dim {elsewhere[0]}: move them with `.movedim({elsewhere[0]}, {given_dim})`"
+        fix = (
+            f"its {expects} are in dim {elsewhere[0]}: move them with `.movedim({elsewhere[0]},"
+            f" {given_dim})`"
+        )
     else:
         fix = (
             "flatten the input first, with `.flatten(1)`"
@@ -116,7 +128,7 @@ def _wrong_layer(call: Value, crash: Crash) -> Diagnosis | None:
     )
 
 
-def _classes_last(call: Value) -> Diagnosis | None:
+def _classes_last(call: Value, crash: Crash) -> Diagnosis | None:
     if call.op not in LOSSES or len(call.inputs) < 2:
         return None
     scores, labels = call.inputs[:2]

@@ -2,7 +2,8 @@
 
 ## What it finds
 
-Backward calls that still run under `torch.autograd.set_detect_anomaly(True)` in the fourth step or later.
+Backward calls that still run under `torch.autograd.set_detect_anomaly(True)` in the fourth step or
+later.
 
 ## Why it matters
 
@@ -38,5 +39,6 @@ class AnomalyDetection(Rule):
                 "anomaly detection is on, and slows every step",
                 "runs under detect_anomaly",
                 ["it records a stack trace for each operation, and scans each gradient"],
-                "remove `set_detect_anomaly(True)` or `detect_anomaly=True`; stepdoctor finds a NaN's origin without it",
+                "remove `set_detect_anomaly(True)` or `detect_anomaly=True`; stepdoctor finds a"
+                " NaN's origin without it",
             )

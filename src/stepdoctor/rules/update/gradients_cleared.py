@@ -43,7 +43,7 @@ class GradientsCleared(Rule):
         self._times: Counter[tuple[str, Place | None]] = Counter()
 
     def on_backward(self, backward: Backward) -> None:
-        self._latest, self._clear = backward, None
+        self._latest, self._clear = backward if backward.after else self._latest, None
 
     def on_zero_grad(self, clear: ZeroGrad) -> None:
         if self._clear is None and self._latest and any(map(self._latest.after.get, clear.weights)):
@@ -63,9 +63,11 @@ class GradientsCleared(Rule):
                 "the gradients are cleared between backward and step, so nothing is learnt",
                 "wipes what backward has just computed",
                 [
-                    f"{count(len(had), 'parameter')} had a gradient after backward, and none had one at the step"
+                    f"{count(len(had), 'parameter')} had a gradient after backward, and none had"
+                    " one at the step"
                 ],
-                f"keep the order `{step.optimizer.name}.zero_grad()`, `backward()`, `{step.optimizer.name}.step()`",
+                f"keep the order `{step.optimizer.name}.zero_grad()`, `backward()`,"
+                f" `{step.optimizer.name}.step()`",
                 [(backward.place, "computes the gradients"), (step.place, "finds none")],
                 step=0,
             )
@@ -79,7 +81,7 @@ class GradientsCleared(Rule):
         ):
             return
         step, backwards = events[-1], trace.backwards
-        pairs = list(pairwise(backwards))
+        pairs = list(pairwise(backward for backward in backwards if backward.root))
         if not pairs or not all(_is_dropped_batch(first, second) for first, second in pairs):
             return
         between = events[events.index(backwards[0]) : events.index(backwards[1])]
@@ -91,9 +93,11 @@ class GradientsCleared(Rule):
                 "gradients are cleared while they are being accumulated",
                 "wipes the earlier batches' gradients",
                 [
-                    f"{len(backwards)} batches had a backward pass in this step, and the update saw only the last"
+                    f"{len(backwards)} batches had a backward pass in this step, and the update"
+                    " saw only the last"
                 ],
-                f"call `{step.optimizer.name}.zero_grad()` only after `{step.optimizer.name}.step()`",
+                f"call `{step.optimizer.name}.zero_grad()` only after"
+                f" `{step.optimizer.name}.step()`",
                 [
                     (backwards[0].place, "computes the gradients"),
                     (step.place, "gets the last batch's alone"),

@@ -90,7 +90,8 @@ def _problem(calls: list[Clip], place: Place | None) -> tuple[str, str, str] | N
     if all(clip.still_scaled and not clip.norm <= 20 * clip.limit for clip in calls):
         return (
             "clipping runs on gradients that are still scaled",
-            f"their norm was {number(calls[-1].norm)}, loss scale included, against a limit of {number(calls[-1].limit)}",
+            f"their norm was {number(calls[-1].norm)}, loss scale included, against a limit of"
+            f" {number(calls[-1].limit)}",
             "call `scaler.unscale_(optimizer)` before clipping",
         )
     return None

@@ -56,15 +56,24 @@ class LayerMadeInForward(Rule):
             )
             if len(by_step) >= 3:
                 message = f"this {what} is created anew in every forward pass, and never trained"
-                evidence = f"{count(len(by_step), 'traced step')} each had new random weights from this line, in no optimizer"
+                evidence = (
+                    f"{count(len(by_step), 'traced step')} each had new random weights from this"
+                    " line, in no optimizer"
+                )
             elif weight.layer and weight.layer.born_in:
                 message = (
                     f"this {what} is created during forward, after the optimizer, and never trained"
                 )
-                evidence = f"it gets gradients, is in no optimizer, and did not change in {count(review.step, 'step')}"
+                evidence = (
+                    "it gets gradients, is in no optimizer, and did not change in"
+                    f" {count(review.step, 'step')}"
+                )
             else:
                 continue
-            fix = "build it once, in `__init__`; if its size is not known yet, use a lazy layer such as `nn.LazyLinear`"
+            fix = (
+                "build it once, in `__init__`; if its size is not known yet, use a lazy layer"
+                " such as `nn.LazyLinear`"
+            )
             yield Diagnosis(
                 "warning",
                 place,

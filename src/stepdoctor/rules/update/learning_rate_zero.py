@@ -72,13 +72,16 @@ class LearningRateZero(Rule):
             yield Diagnosis(
                 "note" if optimizer.scheduler == "ReduceLROnPlateau" else "warning",
                 outermost(optimizer.scheduler_born) or optimizer.place,
-                f"the learning rate has been {'zero' if rates.latest == 0 else 'next to zero'} for {wasted} of {steps} steps",
+                f"the learning rate has been {'zero' if rates.latest == 0 else 'next to zero'}"
+                f" for {wasted} of {steps} steps",
                 f"this {optimizer.scheduler or 'optimizer'} sets it",
                 [f"it peaked at {number(rates.peak)}, and is now {number(rates.latest)}"],
-                "count the schedule in the unit that you step it in: if `scheduler.step()` runs for each"
+                "count the schedule in the unit that you step it in: if `scheduler.step()` runs"
+                " for each"
                 " batch, its lengths are epochs times batches"
                 if rates.peak
-                else "give the optimizer a rate above zero; with a warm-up, call `scheduler.step()` after each update",
+                else "give the optimizer a rate above zero; with a warm-up, call"
+                " `scheduler.step()` after each update",
                 [(optimizer.place, "the optimizer")],
                 step=max(0, review.step - wasted),
                 count=wasted,

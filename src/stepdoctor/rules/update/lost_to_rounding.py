@@ -47,10 +47,10 @@ class LostToRounding(Rule):
     def on_review(self, review: Review) -> Says:
         for optimizer in review.optimizers:
             rate = self._peak_rates.get(optimizer.serial)
-            if rate and optimizer.steps >= 20 and (diagnosis := _judge(optimizer, rate)):
-                # A warm-up may yet bring the rate up.
-                if review.finished or not optimizer.scheduler:
-                    yield diagnosis
+            may_be_warming_up = optimizer.scheduler and not review.finished
+            is_due = optimizer.steps >= 20 and not may_be_warming_up
+            if rate and is_due and (diagnosis := _judge(optimizer, rate)):
+                yield diagnosis
 
 
 def _judge(optimizer: Optimizer, rate: float) -> Diagnosis | None:
@@ -71,9 +71,11 @@ def _judge(optimizer: Optimizer, rate: float) -> Diagnosis | None:
         f"updates to {names(stuck)} are lost to {weight.dtype} rounding",
         f"stores the weights in {weight.dtype}" if weight.cast_at else "its updates are too small",
         [
-            f"{weight.stuck_share:.0%} of the sampled elements of {weight.name} had gradients and never"
+            f"{weight.stuck_share:.0%} of the sampled elements of {weight.name} had gradients and"
+            " never"
             f" changed in {count(optimizer.steps, 'step')}",
-            f"near {number(weight.magnitude)}, {weight.dtype} numbers are {number(spacing)} apart; the"
+            f"near {number(weight.magnitude)}, {weight.dtype} numbers are {number(spacing)}"
+            " apart; the"
             f" learning rate is {number(rate)}",
         ],
         "keep the weights in float32, and use `torch.autocast` for speed"

@@ -65,7 +65,8 @@ class MissingStep(Rule):
                     f"`{optimizer.name}.step()` is never called, so the weights are never updated",
                     "these gradients are never applied",
                     [
-                        f"after {count(self._calls, 'backward call')}, none of its {count(len(optimizer.weights), 'parameter')} has changed"
+                        f"after {count(self._calls, 'backward call')}, none of its"
+                        f" {count(len(optimizer.weights), 'parameter')} has changed"
                     ],
                     f"call `{optimizer.name}.step()` after backward",
                     [(optimizer.place, "never stepped")],

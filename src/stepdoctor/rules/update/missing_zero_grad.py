@@ -25,7 +25,7 @@ Accumulating over several batches before one update is quiet, as is a discrimina
 gradients during the generator's pass and clears them before its own.
 """
 
-from stepdoctor.facts import Backward, Optimizer, Step, Weight
+from stepdoctor.facts import Backward, Optimizer, Step, Weight, ZeroGrad
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import count, names, number
 
@@ -41,7 +41,8 @@ class MissingZeroGrad(Rule):
 
     def on_backward(self, backward: Backward) -> Says:
         if not backward.after:
-            self._left, self._previous = {}, None
+            self._left = {o: left for o, left in self._left.items() if o in self._added_to}
+            self._previous = None
             return
         for optimizer, left in self._left.items():
             is_first = optimizer not in self._added_to
@@ -53,14 +54,15 @@ class MissingZeroGrad(Rule):
                 self._added_to[optimizer] = backward
         previous, self._previous = self._previous, backward
         by_hand = [w for w in backward.reached or () if not w.optimized and w.moved]
-        if previous and backward.weights_changed and by_hand and not backward.create_graph:
-            if all(
-                0 != backward.before[w] == previous.after.get(w, 0) is not None for w in by_hand
-            ):
-                fix = (
-                    "after the update, clear each gradient: `p.grad = None`, or `model.zero_grad()`"
-                )
-                yield _diagnose(backward, by_hand, backward.before[by_hand[0]], fix)
+        is_updated = backward.weights_changed and bool(by_hand) and not backward.create_graph
+        if is_updated and previous and all(_is_carried(w, previous, backward) for w in by_hand):
+            fix = "after the update, clear each gradient: `p.grad = None`, or `model.zero_grad()`"
+            yield _diagnose(backward, by_hand, backward.before[by_hand[0]], fix)
+
+    def on_zero_grad(self, clear: ZeroGrad) -> None:
+        for left in self._left.values():
+            for weight in clear.weights:
+                left.pop(weight, None)
 
     def on_step(self, step: Step) -> Says:
         optimizer = step.optimizer
@@ -75,6 +77,10 @@ class MissingZeroGrad(Rule):
             self._left[optimizer] = {weight: norm for weight, norm in step.left.items() if norm}
 
 
+def _is_carried(weight: Weight, previous: Backward, backward: Backward) -> bool:
+    return bool(backward.before[weight]) and backward.before[weight] == previous.after.get(weight)
+
+
 def _diagnose(backward: Backward, weights: list[Weight], norm: float | None, fix: str) -> Diagnosis:
     return Diagnosis(
         "warning",
@@ -82,7 +88,8 @@ def _diagnose(backward: Backward, weights: list[Weight], norm: float | None, fix
         "gradients are not cleared between steps, so they accumulate",
         "adds to the previous step's gradients",
         [
-            f"{count(len(weights), 'gradient')} of the previous update were still there: {names(weights)}",
+            f"{count(len(weights), 'gradient')} of the previous update were still there:"
+            f" {names(weights)}",
             f"that of {weights[0].name} had a norm of {number(norm)} before this call",
         ],
         fix,

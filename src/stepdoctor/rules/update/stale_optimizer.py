@@ -42,25 +42,29 @@ class StaleOptimizer(Rule):
         self._outsiders.note(backward)
 
     def on_review(self, review: Review) -> Says:
-        outside = list(self._outsiders.unmoved())
+        outside = list(self._outsiders.unmoved())[:256]
         for optimizer in review.optimizers:
             if not outside or optimizer.steps < 2:
                 continue
             trainable = [weight for weight in optimizer.weights if weight.trainable]
             idle = [w for w in trainable if w.silent_since is not None and not w.gradient]
             is_whole = len(idle) == len(trainable)
-            newer = [w for w in outside if w.layer and w.layer.serial > optimizer.serial > 0]
-            newer = [new for new in newer if any(_replaces(new, old) for old in idle)]
+            newer = [w for w in outside if any(_replaces(w, old, optimizer) for old in idle)]
             if trainable and (newer or (is_whole and not any(w.steps_with_gradient for w in idle))):
                 yield _diagnose(optimizer, idle, newer or outside, is_whole)
                 return
 
 
-def _replaces(new: Weight, old: Weight) -> bool:
+def _replaces(new: Weight, old: Weight, optimizer: Optimizer) -> bool:
     """It sits in the model where the old one sat, as far as the old one's place is still known."""
-    if old.layer is None or old.layer.parent is None:
-        return len(old.shape) == len(new.shape)
-    return old.name.partition(".")[2] == new.name.partition(".")[2]
+    is_newer = new.layer is not None and new.layer.serial > optimizer.serial > 0
+    if old.layer is None:
+        return old.is_parameter and (is_newer or old.shape == new.shape) and new.layer is not None
+    if old.layer is new.layer or (old.layer.copied and old.shape == new.shape):
+        return old.attribute == new.attribute
+    return is_newer and (
+        not old.layer.parent or old.name.partition(".")[2] == new.name.partition(".")[2]
+    )
 
 
 def _diagnose(
@@ -70,6 +74,10 @@ def _diagnose(
     top = layer.ancestry[-1] if layer and is_whole else layer
     made = top.place if top else used[0].place
     is_later = top is not None and top.serial > optimizer.serial
+    if (
+        not is_later and any(old.layer in (None, layer) for old in idle) and not is_whole
+    ):  # One parameter of an old layer was replaced.
+        made, is_later = used[0].place, True
     verb = "copied" if top and top.copied else "built"
     root = layer.ancestry[-1] if layer else None
     owner = root.name if root and root.name != root.kind else "model"

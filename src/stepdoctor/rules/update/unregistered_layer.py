@@ -60,10 +60,12 @@ class UnregisteredLayer(Rule):
             yield Diagnosis(
                 "note" if is_teacher and len({part for part, _ in members}) == 1 else "warning",
                 holder or place,
-                f"`{attribute}` is a plain {hidden.container}, so what it holds is not registered and never trained",
+                f"`{attribute}` is a plain {hidden.container}, so what it holds is not"
+                " registered and never trained",
                 "invisible to parameters()",
                 [
-                    f"{names(weights)} get gradients, are in no optimizer, and did not change in {count(review.step, 'step')}"
+                    f"{names(weights)} get gradients, are in no optimizer, and did not change in"
+                    f" {count(review.step, 'step')}"
                 ],
                 f"make `{attribute}` an `{proper}`",
                 [(place, "built here")],

@@ -1,0 +1,109 @@
+"""A term's gradient goes only to weights that the next update does not hold.
+
+## What it finds
+
+A term of the loss that passes a detached output through a second network, when only the first
+network is updated after that backward call: a generator that is trained on `fake.detach()`.
+
+## Why it matters
+
+The loss has a graph and the other terms still train the model, so all looks well. But the
+adversarial or perceptual term does nothing.
+
+## Example
+
+```diff
+ critic = nn.Linear(4, 1).eval()
+ for step in range(10):
+     fake = model(x)
+-    realism = critic(fake.detach()).mean()  # found here
++    realism = critic(fake).mean()
+     update(F.l1_loss(fake, x[:, :4]) - 0.1 * realism)
+```
+
+## Lookalikes
+
+One backward call that serves two optimizers is quiet, as is a probe that is trained on detached
+features.
+"""
+
+from dataclasses import dataclass, field
+
+from stepdoctor.facts import Backward, Place, Review, Step, Value, Weight
+from stepdoctor.facts.lineage import graph_of, parameters_behind, weights_behind
+from stepdoctor.rules.cuts import cuts_behind, explain
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import Term, applies_weights, terms_of
+from stepdoctor.rules.wording import names
+
+_MOST_TERMS = 24
+
+
+@dataclass
+class _Misdirected:
+    """A term that passes a cut, and whose gradient may be going where no update follows."""
+
+    cut: Value
+    term: Term
+    site: Place | None
+    reaches: set[Weight]
+    loses: list[Weight]
+    missed_by: list[Step] = field(default_factory=list)
+    was_applied: bool = False
+
+
+class MisdirectedTerm(Rule):
+    explains = ("not-in-optimizer",)
+
+    def __init__(self) -> None:
+        self._misdirected: dict[object, _Misdirected] = {}
+        self._sites_since_update: set[Place | None] = set()
+        self._has_updated = False
+
+    def on_backward(self, backward: Backward) -> None:
+        if self._has_updated:
+            self._sites_since_update, self._has_updated = set(), False
+        self._sites_since_update.add(backward.place)
+        if backward.root is None:
+            return
+        for term in terms_of(backward.root)[0][:_MOST_TERMS]:
+            reaches = {w for w in weights_behind(term.value) if w.is_parameter}
+            if not reaches or term.joined_by is None:
+                continue
+            layers = (value for value in graph_of(term.value) if applies_weights(value))
+            for cut in (cut for layer in layers for cut in cuts_behind(layer.inputs[0])):
+                loses = [w for w in parameters_behind(cut) if w.optimized and w not in reaches]
+                if loses and cut.is_float:
+                    suspect = _Misdirected(cut, term, backward.place, reaches, loses)
+                    self._misdirected.setdefault(
+                        (backward.place, cut.place, term.value.place), suspect
+                    )
+                break
+
+    def on_step(self, step: Step) -> None:
+        self._has_updated = True
+        for suspect in self._misdirected.values():
+            if not suspect.was_applied and suspect.site in self._sites_since_update:
+                suspect.was_applied = not suspect.reaches.isdisjoint(step.optimizer.weights)
+                if len(suspect.missed_by) < 4 and suspect.loses[0] in step.optimizer.weights:
+                    suspect.missed_by.append(step)
+
+    def on_review(self, review: Review) -> Says:
+        for suspect in self._misdirected.values():
+            if len(suspect.missed_by) >= 3 and not suspect.was_applied:
+                why, step = explain(suspect.cut), suspect.missed_by[0]
+                yield Diagnosis(
+                    "warning",
+                    why.place,
+                    f"this term gives no gradient to what `{step.optimizer.name}` updates",
+                    "the graph ends here",
+                    [
+                        why.how,
+                        f"it is computed from {names(suspect.loses)}, but its gradient goes only to"
+                        f" {names(sorted(suspect.reaches, key=lambda w: w.name))},"
+                        " which no update after this backward call holds",
+                    ],
+                    why.fix,
+                    [(suspect.site, "backward"), (step.place, "updates without that term")],
+                    step=suspect.cut.step,
+                )
