@@ -13,7 +13,7 @@ import torch
 
 from stepdoctor.audit import judging
 from stepdoctor.audit.descent import endless_fall
-from stepdoctor.audit.engine import Seen, Verdicts, other_watches_paused, rehearse, rule_on
+from stepdoctor.audit.engine import Seen, Verdicts, rehearse, rule_on
 from stepdoctor.audit.growth import fast_growth
 from stepdoctor.audit.hard_inputs import Trial, hard_inputs
 from stepdoctor.audit.keeper import Keeper
@@ -22,7 +22,7 @@ from stepdoctor.audit.subject import Result, Subject
 from stepdoctor.facts.audits import Audit
 from stepdoctor.findings import Report
 from stepdoctor.memory.calm import eagerly
-from stepdoctor.observe.observer import environment
+from stepdoctor.observe.observer import environment, other_watches_paused
 from stepdoctor.observe.places import Places
 from stepdoctor.render.terminal import Terminal
 from stepdoctor.rules.rule import Diagnosis

@@ -1,7 +1,6 @@
 """Runs the loss under a watch of its own, and gathers what the rules say into one report."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,6 @@ from stepdoctor.audit.hard_inputs import Trial
 from stepdoctor.audit.subject import Argument, Subject
 from stepdoctor.facts import Backward, BadNumber, Crash, Trace, Value, Weight
 from stepdoctor.facts.audits import Audit
-from stepdoctor.observe import observer
 from stepdoctor.patching.frames import unwatched
 from stepdoctor.rules import all_rules
 from stepdoctor.rules.rule import Diagnosis, Rule
@@ -138,15 +136,3 @@ class Verdicts(Watcher):
             self._told.add(key)
             self._record(all_rules()[rule](), [diagnosis], is_verdict=False)
             self._publish()
-
-
-@contextmanager
-def other_watches_paused() -> Iterator[None]:
-    """`unwatched` would blind the audit's own watches too."""
-    with ExitStack() as resume:
-        for scene in [each.scene for each in observer._attached if each.scene.active]:
-            resume.callback(scene.sync)
-            resume.callback(setattr, scene, "active", True)
-            scene.active = False
-            scene.sync()
-        yield

@@ -4,6 +4,8 @@ import os
 import platform
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -41,6 +43,18 @@ def _leave_forked_child() -> None:
     """A loader's worker inherits our patches; its work is not the run's."""
     for observer in _attached:
         observer.scene.stop()
+
+
+@contextmanager
+def other_watches_paused() -> Iterator[None]:
+    """For work that runs under a watch of its own, which `unwatched` would blind too."""
+    with ExitStack() as resume:
+        for scene in [observer.scene for observer in _attached if observer.scene.active]:
+            scene.run("pause", scene.express.catch_up)
+            resume.callback(scene.sync)
+            resume.callback(setattr, scene, "active", True)
+            scene.stop()
+        yield
 
 
 if sys.platform != "win32":
