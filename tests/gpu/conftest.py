@@ -1,6 +1,7 @@
 import pytest
 
 import stepdoctor
+from stepdoctor.gpu import interception
 
 
 @pytest.fixture
@@ -9,8 +10,22 @@ def gpu():
         yield gpu
 
 
-@pytest.fixture(params=["virtual", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture
+def by_mode(monkeypatch):
+    """As under a torch that has no dispatch key to spare."""
+    monkeypatch.setattr(interception, "_claim_key", list)
+
+
+@pytest.fixture(params=["by_key", "by_mode"])
+def either_interception(request):
+    if request.param == "by_mode":
+        request.getfixturevalue("by_mode")
+
+
+@pytest.fixture(params=["virtual", "by_mode", pytest.param("real", marks=pytest.mark.gpu)])
 def card(request):
-    """Runs a test twice: on the virtual GPU, and on a real one where there is one."""
-    if request.param == "virtual":
+    """Runs a test on the virtual GPU, in both its forms, and on a real one where there is one."""
+    if request.param == "by_mode":
+        request.getfixturevalue("by_mode")
+    if request.param != "real":
         request.getfixturevalue("gpu")

@@ -5,12 +5,15 @@ import io
 import pickle
 import re
 import threading
+import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from seen_operators import SeenOperators
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -413,6 +416,60 @@ def test_autocast(case):
     compute, dtype = case
     with torch.autocast("cuda"):
         assert compute().dtype is dtype
+
+
+def test_a_dispatch_mode_around_a_step_changes_no_device():
+    model = nn.Linear(2, 2).cuda()
+    with SeenOperators():
+        with torch.autocast("cuda"):
+            loss = F.cross_entropy(model(cuda(2, 2)), labels("cuda"))
+        loss.backward()
+    assert model.weight.grad.is_cuda
+
+
+def test_an_operator_called_by_name_obeys_its_device():
+    assert torch.ops.aten._to_copy.default(cuda(2), device=torch.device("cpu")).is_cpu
+
+
+def test_a_subclass_can_hand_its_operators_back():
+    class Marked(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_dispatch__(func, types, args, kwargs or {})
+
+    assert (torch.Tensor._make_subclass(Marked, host(2)) + 1).sum().item() == 4
+
+
+@table(
+    binding=lambda: torch.tensor(cuda(2)),
+    kernel=lambda: cuda(1).std(),
+    python=lambda: F.mse_loss(cuda(2, 1), cuda(2)),
+)
+def test_a_warning_names_the_scripts_line(case):
+    with pytest.warns(UserWarning) as caught:
+        case()
+    assert [(w.filename, w.lineno) for w in caught] == [(__file__, case.__code__.co_firstlineno)]
+
+
+def test_a_warning_is_shown_once_for_each_line():
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        for _ in range(2):
+            cuda(1).std()
+            cuda(1).std()
+    assert len({warning.lineno for warning in caught}) == len(caught) == 2
+
+
+def test_properties_have_every_attribute_that_torch_declares():
+    stubs = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
+    declared = stubs.partition("class _CudaDeviceProperties:")[2].partition("\n\n")[0]
+    names, properties = re.findall(r"(\w+):", declared), torch.cuda.get_device_properties(0)
+    assert "multi_processor_count" in names
+    assert [name for name in names if not hasattr(properties, name)] == []
+
+
+def test_loading_torchscript_onto_the_device(tmp_path):
+    torch.jit.trace(nn.Linear(2, 2), host(1, 2)).save(tmp_path / "traced.pt")
+    assert torch.jit.load(tmp_path / "traced.pt", map_location="cuda")(cuda(1, 2)).is_cuda
 
 
 def test_autocast_refuses_binary_cross_entropy():

@@ -1,13 +1,18 @@
 import gc
 import sys
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
+from seen_operators import SeenOperators
 from torch import nn
 
 import stepdoctor
 from stepdoctor.patching.tensor_bytes import active_ledger
+
+pytestmark = pytest.mark.usefixtures("either_interception")
 
 
 def bytes_on_device(count):
@@ -100,6 +105,7 @@ def test_activations_saved_on_the_host_are_not_counted():
         lambda column: torch.eye(10**7, device="cuda"),
         lambda column: torch.cdist(column, column, p=1),
         lambda column: torch.ones(1).expand(10**14).cuda(),
+        lambda column: F.conv2d(column[None], column[:, None, None]),
     ],
 )
 def test_a_huge_result_is_refused_before_real_memory_is_asked_for(gpu, blow_up):
@@ -134,6 +140,34 @@ def test_running_out_in_backward_frees_the_graph():
         except torch.OutOfMemoryError:
             del loss
         assert graph() is None
+
+
+@pytest.mark.usefixtures("without_collector")
+def test_running_out_in_backward_frees_the_other_branches():
+    with stepdoctor.virtual_gpu("2400B"):
+        small = torch.ones(50, device="cuda", requires_grad=True)
+        large = torch.ones(200, device="cuda", requires_grad=True)
+        loss = small.exp().sum() + large.exp().sum()
+        with pytest.raises(torch.OutOfMemoryError):
+            loss.backward()
+        del loss
+        assert torch.cuda.memory_allocated() == 1000
+
+
+@pytest.mark.parametrize(
+    "layer", [F.dropout, lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)]
+)
+def test_a_dispatch_mode_does_not_change_what_fused_kernels_keep(layer):
+    def bytes_kept(counter):
+        rows = torch.ones(1, 1, 64, 4, device="cuda", requires_grad=True)
+        with counter:
+            output = layer(rows)
+        return torch.cuda.memory_allocated() - rows.nbytes - output.nbytes
+
+    counter = SeenOperators()
+    with stepdoctor.virtual_gpu("1MiB"):
+        assert bytes_kept(nullcontext()) == bytes_kept(counter) == 256
+    assert "bernoulli_" in counter.names
 
 
 def test_a_refused_batch_leaves_running_statistics_alone():

@@ -41,6 +41,11 @@ def test_a_card_knows_its_capabilities(text, name, has_bfloat16):
         assert torch.cuda.is_bf16_supported(including_emulation=False) is has_bfloat16
 
 
+def test_a_cards_figures_give_its_bandwidth(gpu):
+    card = torch.cuda.get_device_properties(0)
+    assert 2 * card.memory_clock_rate * card.memory_bus_width // 8 // 10**6 == 320  # GB/s
+
+
 def python(program, *arguments):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", program, *map(str, arguments)]
@@ -93,6 +98,21 @@ def test_leaving_undoes_everything():
 def test_a_second_virtual_gpu_is_refused(gpu):
     with pytest.raises(RuntimeError, match="already in use"), stepdoctor.virtual_gpu("t4"):
         pass
+
+
+def test_a_thread_may_outlive_the_device():
+    has_left, sums = threading.Event(), []
+
+    def work():
+        has_left.wait()
+        sums.append(torch.ones(2).sum().numpy())
+
+    with stepdoctor.virtual_gpu("t4"):
+        thread = threading.Thread(target=work)
+        thread.start()
+    has_left.set()
+    thread.join()
+    assert sums == [2]
 
 
 def test_a_pool_that_is_older_has_the_device():
@@ -155,6 +175,10 @@ def call_a_cuda_only_operator():
         (lambda _: torch.cuda.utilization(), "torch.cuda.utilization"),
         (lambda _: call_a_cuda_only_operator(), "only_cuda.double"),
         (lambda _: torch.ones(1, device="cuda").__dlpack__(), "DLPack"),
+        (lambda _: torch.to_dlpack(torch.ones(1, device="cuda")), "DLPack"),
+        (lambda _: torch.cuda.nccl.version(), "NCCL"),
+        (lambda _: torch.cuda.MemPool(), "MemPool"),
+        (lambda _: torch.export.export(torch.nn.PReLU().cuda(), (torch.ones(1).cuda(),)), "export"),
         (lambda _: torch.UntypedStorage(1, device="cuda"), "this use of CUDA"),
         (lambda path: load_inline("k", "", "// kernel", build_directory=path), "custom CUDA"),
     ],

@@ -75,6 +75,10 @@ def test_optimizers(name):
     assert_same_on_both(partial(fit, mlp, (3, 4), OPTIMIZERS[name]))
 
 
+def test_a_training_by_mode(by_mode):
+    assert_same_on_both(partial(fit, mlp, (3, 4), optim.Adam))
+
+
 def test_the_transformers_fast_path_stays_on():
     layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)

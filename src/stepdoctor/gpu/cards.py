@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from typing import NamedTuple
 
 MIB = 2**20
 GIB = 2**30
@@ -16,6 +17,20 @@ _BLOCK = 512
 _PART_FILLED_SEGMENTS = 22 * MIB
 
 
+class Chip(NamedTuple):
+    """Nominal figures, which only `get_device_properties` reads."""
+
+    multiprocessors: int
+    clock_mhz: int
+    memory_clock_mhz: int
+    bus_bits: int
+    cache_mib: float
+
+
+_A100 = Chip(108, 1410, 1215, 5120, 40)
+_V100 = Chip(80, 1530, 877, 4096, 6)
+
+
 @dataclass(frozen=True)
 class Card:
     """One or more identical devices."""
@@ -23,7 +38,7 @@ class Card:
     name: str
     total_memory: int
     capability: tuple[int, int] = (8, 0)
-    multiprocessors: int = 108
+    chip: Chip = _A100
     context: int = 0
     """Bytes that the driver and CUDA's libraries take. None are taken from a plain size."""
     count: int = 1
@@ -37,26 +52,32 @@ class Card:
         return self.total_memory - (self.context + _PART_FILLED_SEGMENTS if self.context else 0)
 
 
-def _card(name: str, gib: float, capability: tuple[int, int], units: int, context: int) -> Card:
-    return Card(name, round(gib * 1024) * MIB, capability, units, context * MIB)
+def _card(name: str, gib: float, capability: tuple[int, int], context: int, chip: Chip) -> Card:
+    return Card(name, round(gib * 1024) * MIB, capability, chip, context * MIB)
 
 
 # Capacities are as CUDA reports them, which is less than the box says. Contexts are estimates.
 CARDS = {
-    "t4": _card("Tesla T4", 14.74, (7, 5), 40, 150),
-    "p100": _card("Tesla P100-PCIE-16GB", 15.89, (6, 0), 56, 300),
-    "v100": _card("Tesla V100-SXM2-16GB", 15.77, (7, 0), 80, 400),
-    "v100-32gb": _card("Tesla V100-SXM2-32GB", 31.74, (7, 0), 80, 400),
-    "l4": _card("NVIDIA L4", 22.16, (8, 9), 58, 250),
-    "a10g": _card("NVIDIA A10G", 22.07, (8, 6), 80, 300),
-    "l40s": _card("NVIDIA L40S", 44.53, (8, 9), 142, 500),
-    "a100": _card("NVIDIA A100-SXM4-40GB", 39.56, (8, 0), 108, 500),
-    "a100-80gb": _card("NVIDIA A100-SXM4-80GB", 79.25, (8, 0), 108, 500),
-    "h100": _card("NVIDIA H100 80GB HBM3", 79.11, (9, 0), 132, 700),
-    "h200": _card("NVIDIA H200", 139.81, (9, 0), 132, 700),
-    "rtx3060": _card("NVIDIA GeForce RTX 3060", 11.76, (8, 6), 28, 150),
-    "rtx3090": _card("NVIDIA GeForce RTX 3090", 23.69, (8, 6), 82, 300),
-    "rtx4090": _card("NVIDIA GeForce RTX 4090", 23.65, (8, 9), 128, 450),
+    "t4": _card("Tesla T4", 14.74, (7, 5), 150, Chip(40, 1590, 5001, 256, 4)),
+    "p100": _card("Tesla P100-PCIE-16GB", 15.89, (6, 0), 300, Chip(56, 1329, 715, 4096, 4)),
+    "v100": _card("Tesla V100-SXM2-16GB", 15.77, (7, 0), 400, _V100),
+    "v100-32gb": _card("Tesla V100-SXM2-32GB", 31.74, (7, 0), 400, _V100),
+    "l4": _card("NVIDIA L4", 22.16, (8, 9), 250, Chip(58, 2040, 6251, 192, 48)),
+    "a10g": _card("NVIDIA A10G", 22.07, (8, 6), 300, Chip(80, 1710, 6251, 384, 6)),
+    "l40s": _card("NVIDIA L40S", 44.53, (8, 9), 500, Chip(142, 2520, 9001, 384, 96)),
+    "a100": _card("NVIDIA A100-SXM4-40GB", 39.56, (8, 0), 500, _A100),
+    "a100-80gb": _card(
+        "NVIDIA A100-SXM4-80GB", 79.25, (8, 0), 500, Chip(108, 1410, 1593, 5120, 40)
+    ),
+    "h100": _card("NVIDIA H100 80GB HBM3", 79.11, (9, 0), 700, Chip(132, 1980, 2619, 5120, 50)),
+    "h200": _card("NVIDIA H200", 139.81, (9, 0), 700, Chip(132, 1980, 3201, 6016, 60)),
+    "rtx3060": _card(
+        "NVIDIA GeForce RTX 3060", 11.76, (8, 6), 150, Chip(28, 1777, 7501, 192, 2.25)
+    ),
+    "rtx3090": _card("NVIDIA GeForce RTX 3090", 23.69, (8, 6), 300, Chip(82, 1695, 9751, 384, 6)),
+    "rtx4090": _card(
+        "NVIDIA GeForce RTX 4090", 23.65, (8, 9), 450, Chip(128, 2520, 10501, 384, 72)
+    ),
 }
 
 

@@ -78,6 +78,12 @@ def install(machine: Machine, patches: Patches) -> None:
                 machine.place_storage(moved, target, "_to_copy")
         return moved
 
+    def load_script(original: Any, f: Any, map_location: Any = None, *args: Any, **kw: Any) -> Any:
+        if map_location is None or machine.resolve(map_location) == HOST:
+            return original(f, map_location, *args, **kw)
+        return original(f, "cpu", *args, **kw).to(map_location)
+
+    patches.wrap(torch.jit, "load", load_script)
     patches.wrap(serialization, "_save", save)
     patches.wrap(serialization, "_load", load)
     patches.wrap(torch.storage.TypedStorage, "__reduce__", reduce)

@@ -8,6 +8,7 @@ import torch
 from stepdoctor.gpu.cards import Card, format_size
 from stepdoctor.patching.tensor_bytes import Ledger
 
+DLPACK = "sharing device memory with another library (DLPack)"
 _DEBUGGING_ADVICE = (
     "CUDA kernel errors might be asynchronously reported at some other API call, so the "
     "stacktrace below might be incorrect.\n"

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch._ops import OpOverload
 from torch.utils._device import DeviceContext, _device_constructors
 
 from stepdoctor.gpu import errors
 from stepdoctor.gpu.composites import Composites
+from stepdoctor.gpu.interception import Interception
 from stepdoctor.gpu.machine import HOST, CallState, Machine, device_name, is_dense, tensors_in
 from stepdoctor.gpu.methods import TensorMethods
 from stepdoctor.patching.modes import QuietMode
@@ -44,10 +46,12 @@ _PASSIVE = frozenset(
 
 
 class FunctionMode(QuietMode):
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, interception: Interception) -> None:
         super().__init__()
         self._machine = machine
-        self._special: dict[Any, Callable[..., Any]] = TensorMethods(machine, self).handlers()
+        self._special: dict[Any, Callable[..., Any]] = TensorMethods(
+            machine, self, interception
+        ).handlers()
         self._special.update(dict.fromkeys(_FROM_DATA, self._from_data))
         self._special[Tensor.new_tensor] = self._new_tensor
         self._special[Tensor.backward] = self._tensor_backward
@@ -65,6 +69,9 @@ class FunctionMode(QuietMode):
             if func is torch.autograd.backward or func is torch.autograd.grad:
                 # torch hands us whatever now has that name, whose wrappers have already run.
                 return inspect.unwrap(func)(*args, **(kwargs or {}))
+            if type(func) is OpOverload and _is_inside_dispatch_mode():
+                # It passes on an operator whose `device=` is the real one, not a request.
+                return func(*args, **(kwargs or {}))
             return self.call(func, args, kwargs or {})
         except Exception as error:
             del args, kwargs
@@ -170,6 +177,11 @@ class FunctionMode(QuietMode):
         # With the mode on, so that whoever wraps `torch.autograd.backward` sees the devices.
         with self:
             torch.autograd.backward(tensor, kwargs.pop("gradient", None), **kwargs)
+
+
+def _is_inside_dispatch_mode() -> bool:
+    # torch switches off every key above the Python key while a mode's handler runs.
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ZeroTensor)
 
 
 def _with_default_device(kwargs: dict[str, Any]) -> dict[str, Any]:

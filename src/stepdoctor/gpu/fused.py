@@ -13,22 +13,28 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepdoctor.gpu.errors import hide_our_frames
-from stepdoctor.gpu.machine import HOST, Machine, is_dense, is_unobserved, tensors_in, unseen
+from stepdoctor.gpu.interception import Interception
+from stepdoctor.gpu.machine import HOST, Machine, is_dense, tensors_in, unseen
 from stepdoctor.gpu.randomness import Generators
 from stepdoctor.patching import Patches
 
 
 class _Fused:
-    def __init__(self, machine: Machine, generators: Generators) -> None:
+    def __init__(
+        self, machine: Machine, generators: Generators, interception: Interception
+    ) -> None:
         self._machine = machine
         self._generators = generators
+        self._interception = interception
 
     def _device(self, tensors: list[Tensor]) -> int:
-        """The one device of some plain tensors, if no other mode needs to see the CPU's steps."""
+        """The one device of some plain tensors, unless they are being traced or transformed."""
         if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
             return HOST  # A probe, which is not counted.
+        if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+            return HOST
         with torch._C.DisableTorchFunction():
-            if not is_unobserved() or not all(type(x) is Tensor and is_dense(x) for x in tensors):
+            if not all(type(x) is Tensor and is_dense(x) for x in tensors):
                 return HOST
         devices = self._machine.devices_of(tensors)
         return devices.pop() if len(devices) == 1 else HOST
@@ -37,10 +43,10 @@ class _Fused:
         self, name: str, device: int, compute: Callable[[], Tensor], saved: list[Any], extra: int
     ) -> Tensor:
         """Count the output, and until backward the storages in `saved` and `extra` bytes more."""
-        with self._generators.drawing_on(device), torch._C._DisableTorchDispatch():
+        with self._generators.drawing_on(device), self._interception.bypassed():
             output = compute()
         with unseen():
-            self._machine.place_storage(output.untyped_storage(), device, name)
+            self._machine.place(output, device, name)
             is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
             if output.grad_fn is not None and not is_checkpointed:
                 saved.append(torch.UntypedStorage(extra))
@@ -86,8 +92,10 @@ class _Fused:
         return self._run("_efficient_attention_forward", device, compute, storages, log_sums)
 
 
-def install(machine: Machine, generators: Generators, patches: Patches) -> None:
-    fused = _Fused(machine, generators)
+def install(
+    machine: Machine, generators: Generators, interception: Interception, patches: Patches
+) -> None:
+    fused = _Fused(machine, generators, interception)
     # Not left to the function mode, which is off inside torch's own Python functions.
     patches.wrap(F, "scaled_dot_product_attention", fused.attention)
     patches.wrap(torch._VF, "dropout", fused.dropout)

@@ -26,10 +26,12 @@ from stepdoctor.gpu import (
     refusals,
     several_cards,
     streams,
+    warning_lines,
 )
 from stepdoctor.gpu.functions import FunctionMode
-from stepdoctor.gpu.machine import HOST, CallState, Machine, tensors_in
-from stepdoctor.gpu.operators import OperatorMode
+from stepdoctor.gpu.interception import Interception, intercept
+from stepdoctor.gpu.machine import HOST, CallState, Machine, modes_off, tensors_in, unseen
+from stepdoctor.gpu.operators import Operators
 from stepdoctor.gpu.session import VirtualGpu
 from stepdoctor.patching import Patches
 from stepdoctor.patching.modes import hide_quiet_modes, insert_mode, remove_mode
@@ -49,10 +51,10 @@ if hasattr(os, "register_at_fork"):
 class _Modes:
     """Modes belong to a thread, and each is off while its own handler runs."""
 
-    def __init__(self, machine: Machine, generators: randomness.Generators) -> None:
+    def __init__(self, machine: Machine, interception: Interception) -> None:
         self._machine = machine
-        self._functions = FunctionMode(machine)
-        self._operators = OperatorMode(machine, generators)
+        self._functions = FunctionMode(machine, interception)
+        self._interception = interception
 
     def _is_on(self) -> bool:
         return self._functions in _get_current_function_mode_stack()
@@ -63,8 +65,7 @@ class _Modes:
             if not self._is_on():
                 insert_mode(self._functions)
                 undo.callback(remove_mode, self._functions)
-                torch._C._push_on_torch_dispatch_stack(self._operators)
-                undo.callback(torch._C._pop_torch_dispatch_stack, None)
+                undo.enter_context(self._interception.on_this_thread())
                 # A real device tensor carries this key; it has no effect until autocast is on.
                 undo.enter_context(torch._C._IncludeDispatchKeyGuard(autocast.KEY))
             yield
@@ -82,7 +83,20 @@ class _Modes:
         except Exception as error:
             del roots, args, kwargs
             errors.hide_our_frames(error)
+            _drain_engine(original)
             raise
+
+    def run_bookkeeping(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Spare code that asks each parameter several questions, but never its device."""
+        if _get_current_function_mode_stack() != [self._functions]:
+            return original(*args, **kwargs)
+        with modes_off():
+            return original(*args, **kwargs)
+
+    def gather_adams_state(self, original: Any, adam: Any, group: Any, *lists: Any) -> Any:
+        if group["fused"] or group["capturable"]:
+            return original(adam, group, *lists)
+        return self.run_bookkeeping(original, adam, group, *lists)
 
     def push_saved_tensor_hooks(self, original: Any, pack: Any, unpack: Any) -> None:
         original(self._seeing_devices(pack), self._seeing_devices(unpack))
@@ -105,6 +119,26 @@ class _Modes:
         return original(context, func, types, args, kwargs)
 
 
+def _drain_engine(run_backward: Any) -> None:
+    """Free the other branches of a failed backward pass, as a card's own engine thread would.
+
+    The CPU's engine leaves them in its queue, with their tensors, until the next pass.
+    """
+    if torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active():
+        return
+    with unseen(), torch.inference_mode(False):
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        run_backward(
+            (leaf,),
+            (leaf.detach(),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
 def _forget_default_device() -> None:
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     if context is not None and context.device.type == "cuda":
@@ -118,20 +152,24 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     for part in (queries, streams, constructors, autocast, optimizers, several_cards, checkpoints):
         part.install(machine, patches)
     randomness.install(machine, generators, patches)
-    fused.install(machine, generators, patches)
-    refusals.install(patches)
+    interception = intercept(Operators(machine, generators), patches)
+    fused.install(machine, generators, interception, patches)
+    refusals.install(machine, patches)
+    warning_lines.install(patches)
 
     def run_uncompiled(dynamo: ModuleType) -> None:
         patches.enter_context(dynamo.set_stance("force_eager"))
 
     patches.when_imported("torch._dynamo", run_uncompiled)
 
-    modes = _Modes(machine, generators)
+    modes = _Modes(machine, interception)
     patches.enter_context(modes.on_this_thread())
     hide_quiet_modes(patches)
     patches.wrap(threading.Thread, "_bootstrap_inner", modes.run_thread)
     patches.wrap(_WorkItem, "run", modes.run_thread)  # A pool's threads may be older than we are.
     patches.wrap(torch.autograd, "_engine_run_backward", modes.run_backward)
+    patches.wrap(torch.optim.Optimizer, "zero_grad", modes.run_bookkeeping)
+    patches.wrap(torch.optim.Adam, "_init_group", modes.gather_adams_state)
     hooks = torch._C._autograd
     patches.wrap(hooks, "_push_saved_tensors_default_hooks", modes.push_saved_tensor_hooks)
     patches.wrap(DeviceContext, "__torch_function__", modes.apply_default_device)

@@ -40,12 +40,6 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def is_unobserved() -> bool:
-    """Whether ours is the only dispatch mode, so that operators may run unseen."""
-    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    return torch._C._len_torch_dispatch_stack() == 1 and not is_transformed
-
-
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among some arguments, and in the lists and tuples among them."""
     found = []
@@ -199,8 +193,11 @@ class Machine:
 
     def place(self, tensor: Tensor, device: int, operation: str) -> None:
         """Put a tensor that was just made, or resized, on a device. Torch functions must be off."""
-        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-        for part in [tensor] if is_plain else dense_parts(tensor):
+        if type(tensor) is Tensor and tensor.layout is torch.strided:
+            if tensor.is_cpu:
+                self.place_storage(tensor.untyped_storage(), device, operation)
+            return
+        for part in dense_parts(tensor):
             if part.untyped_storage().device.type == "cpu":  # A fake tensor only says so.
                 self.place_storage(part.untyped_storage(), device, operation)
 

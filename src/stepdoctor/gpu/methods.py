@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from stepdoctor.gpu import errors
-from stepdoctor.gpu.machine import HOST, CallState, Machine, dense_parts, device_name, is_unobserved
+from stepdoctor.gpu.interception import Interception
+from stepdoctor.gpu.machine import HOST, CallState, Machine, dense_parts, device_name
 from stepdoctor.gpu.mixing import type_name
-
-_VIEWS = ("expand", "permute", "squeeze", "t", "transpose", "unsqueeze", "view")
 
 
 def _on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -25,14 +23,16 @@ def _on_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[st
 class TensorMethods:
     """Each handler takes the function that it stands in for, and then that function's arguments."""
 
-    def __init__(self, machine: Machine, mode: TorchFunctionMode) -> None:
+    def __init__(
+        self, machine: Machine, mode: TorchFunctionMode, interception: Interception
+    ) -> None:
         self._machine = machine
         self._mode = mode
+        self._bypassed = interception.bypassed
 
     def handlers(self) -> dict[Any, Callable[..., Any]]:
         tensor: Any = Tensor
         return {
-            **{getattr(tensor, name): self._unseen for name in _VIEWS},
             tensor.device.__get__: self._device,
             tensor.is_cuda.__get__: lambda _, of: self._machine.device_of(of) != HOST,
             tensor.is_cpu.__get__: lambda get, of: self._machine.device_of(of) == HOST and get(of),
@@ -167,24 +167,15 @@ class TensorMethods:
 
     def _dlpack(self, export: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if self._machine.device_of(tensor) != HOST:
-            raise errors.not_emulated("sharing device memory with another library (DLPack)")
+            raise errors.not_emulated(errors.DLPACK)
         return export(tensor, *args, **kwargs)
 
     def _item(self, item: Any, tensor: Tensor) -> Any:
         # Optimizers read a counter on the host for each parameter.
-        is_on_host = self._machine.device_of(tensor) == HOST
-        return self._unseen(item, tensor) if is_on_host else item(tensor)
-
-    def _unseen(self, func: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Spare a function that allocates nothing the cost of the dispatch mode."""
-        if (
-            type(tensor) in (Tensor, Parameter)
-            and tensor.layout is torch.strided
-            and is_unobserved()
-        ):
-            with torch._C._DisableTorchDispatch():
-                return func(tensor, *args, **kwargs)
-        return func(tensor, *args, **kwargs)
+        if type(tensor) is Tensor and self._machine.device_of(tensor) == HOST:
+            with self._bypassed():
+                return item(tensor)
+        return item(tensor)
 
     def _read(self, read: Any, tensor: Tensor) -> Any:
         if self._machine.device_of(tensor) != HOST:
@@ -197,7 +188,7 @@ class TensorMethods:
         self._machine.sync()
         call = CallState(HOST)
         call.has_synced = True
-        with self._mode, torch._C.DisableTorchFunctionSubclass():
+        with self._mode, torch._C.DisableTorchFunctionSubclass(), self._bypassed():
             return self._machine.run(call, torch._tensor_str._str, tensor, **kwargs)
 
     def _pin_memory(self, _func: Any, tensor: Tensor, device: Any = None) -> Tensor:

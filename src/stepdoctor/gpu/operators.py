@@ -1,19 +1,17 @@
-"""The dispatch mode: puts each operator's results on a device, and counts their bytes."""
+"""Puts each operator's results on a device, and counts their bytes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunction, DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._C import DispatchKey
 
 from stepdoctor.gpu import errors, kernels, mixing
 from stepdoctor.gpu.machine import HOST, Machine, is_dense, tensors_in
 from stepdoctor.gpu.output_size import WORTH_FORESEEING, bound_for, output_bytes
 from stepdoctor.gpu.randomness import Generators
 
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
-_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def _has_kernel(op: Any, key: DispatchKey) -> bool:
@@ -21,7 +19,7 @@ def _has_kernel(op: Any, key: DispatchKey) -> bool:
     return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-class _Operator:
+class Operator:
     """What is worth working out only once about an operator."""
 
     def __init__(self, op: Any) -> None:
@@ -32,7 +30,7 @@ class _Operator:
         # `lift_fresh` is how `torch.tensor` announces a tensor that it filled by hand.
         self.is_lift = self.name == "lift_fresh"
         # These are taken apart before they reach us, except in inference mode.
-        self.is_composite = _has_kernel(op, _COMPOSITE) and not _has_kernel(op, DispatchKey.CPU)
+        self.is_composite = _has_kernel(op, COMPOSITE) and not _has_kernel(op, DispatchKey.CPU)
         is_view = op.is_view and not self.is_lift and not self.is_composite
         self.is_view = is_view or self.name == "_unsafe_view"
         self.is_fresh = self.is_lift or any(not each.alias_info for each in returns)
@@ -53,67 +51,17 @@ def _is_filled_by_hand(tensor: Tensor) -> bool:
     return is_dense(tensor) and tensor.untyped_storage().resizable()
 
 
-class OperatorMode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Operators:
     def __init__(self, machine: Machine, generators: Generators) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._machine = machine
+        self.machine = machine
         self._generators = generators
-        self._operators: dict[int, _Operator] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Nothing is compiled on a virtual GPU, and skipping would import the compiler.
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Otherwise the compiler gives up on a function for good, even after we have left.
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for kind in types:
-            if kind.__torch_dispatch__ is not _PLAIN_DISPATCH:
-                return NotImplemented  # A subclass unwraps itself, and its parts come back to us.
-        try:
-            with DisableTorchFunction():
-                operator = self._operators.get(id(func))
-                if operator is None:
-                    if isinstance(func, torch._ops.HigherOrderOperator):
-                        return self._run_higher_order(func, args, kwargs or {})
-                    operator = self._operators[id(func)] = _Operator(func)
-                if operator.is_view or self._machine.is_closed:
-                    return operator.call(*args, **kwargs)
-                if operator.is_composite and all(map(is_dense, tensors_in(args))):
-                    return self._take_apart(func, args, kwargs)
-                return self._run(operator, args, kwargs)
-        except Exception as error:
-            del args, kwargs
-            errors.hide_our_frames(error)
-            raise
-
-    def _take_apart(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
-        try:
-            return op._op_dk(_COMPOSITE, *args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
-
-    def _run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        device = max(map(self._machine.device_of, tensors_in(args)), default=HOST)
-        result = op(*args, **kwargs)
-        if device != HOST:
-            for tensor in tensors_in([result]):
-                self._machine.place(tensor, device, op.name())
-        return result
 
     def _source(self, values: Any) -> int | None:
         """The first device among some arguments; HOST if none is on one; None if no tensors."""
         source = None
         for value in values:
             if isinstance(value, Tensor):
-                source = self._machine.device_of(value)
+                source = self.machine.device_of(value)
                 if source != HOST:
                     break
             elif type(value) is list and value and type(value[0]) is not int:
@@ -122,8 +70,9 @@ class OperatorMode(TorchDispatchMode):
                 source = source or listed
         return source
 
-    def _run(self, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        machine = self._machine
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that is no view. Torch functions and interception must be off."""
+        machine = self.machine
         call = machine.thread.call
         source = self._source(args)
         if source is None and "out" in kwargs:
@@ -164,51 +113,50 @@ class OperatorMode(TorchDispatchMode):
             result = kernels.recover(error, operator.op, args, kwargs)
             if result is None:
                 raise
-        if operator.is_fresh and type(result) is Tensor and result.layout is torch.strided:
-            if result.is_cpu:
-                machine.place_storage(result.untyped_storage(), device, operator.name)
+        if operator.is_fresh and type(result) is Tensor:
+            machine.place(result, device, operator.name)
         elif result is not None:
             self._place(operator, result, device, args)
         return result
 
     def _run_with_care(
-        self, operator: _Operator, source: int, device: int, args: Any, kwargs: dict[str, Any]
+        self, operator: Operator, source: int, device: int, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         if operator.is_product:
             return kernels.run_product(operator.op, args, kwargs)
         if operator.may_sync and source != HOST and self._syncs(operator, device, args, kwargs):
-            self._machine.sync()
+            self.machine.sync()
         if operator.is_random and kwargs.get("generator") is None:
             with self._generators.drawing_on(device):
                 return operator.call(*args, **kwargs)
         return operator.call(*args, **kwargs)
 
-    def _syncs(self, operator: _Operator, device: int, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _syncs(self, operator: Operator, device: int, args: Any, kwargs: dict[str, Any]) -> bool:
         name = operator.name
         if name == "_to_copy":
             is_blocking = not kwargs.get("non_blocking")
             return device == HOST and is_blocking and str(kwargs.get("device")) != "meta"
         if name == "copy_":
-            return self._machine.device_of(args[0]) == HOST and not any(args[2:])
+            return self.machine.device_of(args[0]) == HOST and not any(args[2:])
         if name in mixing.INDEXING:
             # A mask has to be counted first, unless one number is written through it.
             is_fill = "put" in name and args[2].numel() == 1 and len(args[1]) == 1
             return not is_fill and any(
-                index.dtype is torch.bool and self._machine.device_of(index) != HOST
+                index.dtype is torch.bool and self.machine.device_of(index) != HOST
                 for index in tensors_in(args[1])
             )
         return kwargs.get("output_size") is None
 
     def _require_room(
-        self, operator: _Operator, device: int, bound: float, args: Any, kwargs: dict[str, Any]
+        self, operator: Operator, device: int, bound: float, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        totals = self._machine.ledger.devices[device]
+        totals = self.machine.ledger.devices[device]
         if bound > totals.limit - totals.live:
             nbytes = output_bytes(operator.op, args, kwargs)
-            self._machine.require_room(device, nbytes, operator.name)
+            self.machine.require_room(device, nbytes, operator.name)
 
-    def _place(self, operator: _Operator, result: Any, device: int, args: Any) -> None:
-        machine, name = self._machine, operator.name
+    def _place(self, operator: Operator, result: Any, device: int, args: Any) -> None:
+        machine, name = self.machine, operator.name
         if isinstance(result, Tensor):
             # What is written in place stays where it is, but may have grown or been swapped.
             if operator.is_fresh or name == "set_" or machine.device_of(result) != HOST:

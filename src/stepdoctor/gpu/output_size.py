@@ -16,6 +16,10 @@ WORTH_FORESEEING = 64 * MIB
 """A smaller output is made first and counted afterwards, which is quicker."""
 
 _WIDEST_ELEMENT = 8
+# Each returns up to three tensors.
+_NO_LARGER_THAN_INPUT = frozenset(
+    {"native_batch_norm", "native_group_norm", "native_layer_norm", "nll_loss_forward"}
+)
 
 
 class _Outline(NamedTuple):
@@ -29,6 +33,10 @@ def bound_for(op: Any) -> Callable[[Any], float] | None:
         return None
     if op._opname in ("mm", "addmm", "bmm", "baddbmm"):
         return _product_bound
+    if op._opname in _NO_LARGER_THAN_INPUT:
+        return _input_bound
+    if op._opname == "convolution":
+        return _convolution_bound
     return _broadcast_bound if torch.Tag.pointwise in op.tags else _rough_bound
 
 
@@ -46,6 +54,20 @@ def _rough_bound(args: Any) -> float:
             else:
                 bound *= sum(tensor.numel() for tensor in tensors_in(value))
     return bound
+
+
+def _input_bound(args: Any) -> float:
+    count: int = args[0].numel()
+    return 3 * count * _WIDEST_ELEMENT
+
+
+def _convolution_bound(args: Any) -> float:
+    image, weight, _, _, padding, _, is_transposed = args[:7]
+    if is_transposed:
+        return _rough_bound(args)
+    widest = 2 * max(padding, default=0)
+    batch, _, *sides = image.shape
+    return math.prod([side + widest for side in sides], start=batch * len(weight) * _WIDEST_ELEMENT)
 
 
 def _broadcast_bound(args: Any) -> float:

@@ -1,7 +1,5 @@
 """What `torch.cuda` and `torch.accelerator` say of the devices and their memory."""
 
-import uuid
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,21 +7,9 @@ from torch.cuda._utils import _get_device_index
 
 from stepdoctor.gpu.cards import format_size
 from stepdoctor.gpu.machine import Machine
+from stepdoctor.gpu.properties import DeviceProperties
 from stepdoctor.gpu.stand_ins import answer, do_nothing
 from stepdoctor.patching import Patches
-
-
-@dataclass(frozen=True)
-class DeviceProperties:
-    name: str
-    major: int
-    minor: int
-    total_memory: int
-    multi_processor_count: int
-    uuid: uuid.UUID
-    warp_size: int = 32
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
 
 
 def index_of(machine: Machine, device: Any) -> int:
@@ -55,13 +41,7 @@ class _Devices:
         index = _get_device_index(device, optional=True)
         if not 0 <= index < card.count:
             raise AssertionError("Invalid device id")
-        return DeviceProperties(
-            card.name,
-            *card.capability,
-            card.total_memory,
-            card.multiprocessors,
-            uuid.UUID(int=index),
-        )
+        return DeviceProperties(card, index)
 
     def supports_bfloat16(self, including_emulation: bool = True) -> bool:
         return including_emulation or self._machine.card.capability >= (8, 0)
@@ -89,7 +69,12 @@ class _Memory:
         totals = self._machine.ledger.devices[index_of(self._machine, device)]
         held = {"all": {"current": totals.live, "peak": totals.recent_peak}}
         kinds = ("allocated_bytes", "active_bytes", "requested_bytes", "reserved_bytes")
-        return {**dict.fromkeys(kinds, held), "num_ooms": totals.refusals, "num_alloc_retries": 0}
+        return {
+            **dict.fromkeys(kinds, held),
+            "inactive_split_bytes": {"all": {"current": 0, "peak": 0}},
+            "num_ooms": totals.refusals,
+            "num_alloc_retries": 0,
+        }
 
     def summary(self, device: Any = None, abbreviated: bool = False) -> str:
         index = index_of(self._machine, device)

@@ -7,8 +7,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorConverter
 
-from stepdoctor.gpu.errors import not_emulated
+from stepdoctor.gpu.errors import DLPACK, not_emulated
+from stepdoctor.gpu.machine import HOST, Machine, tensors_in
 from stepdoctor.gpu.stand_ins import answer, replace_class
 from stepdoctor.patching import Patches
 
@@ -16,6 +18,7 @@ _KERNELS = "custom CUDA kernels"
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _USE_GLOO = "Use the gloo backend, or DataParallel on several virtual cards."
 _DRIVER_QUERIES = (
+    "caching_allocator_alloc",
     "clock_rate",
     "cudart",
     "device_memory_used",
@@ -55,7 +58,7 @@ def _profile_the_host_only(original: Any, profile: Any, /, *args: Any, **kwargs:
     original(profile, *args, **kwargs)
 
 
-def install(patches: Patches) -> None:
+def install(machine: Machine, patches: Patches) -> None:
     cuda = torch.cuda
     # Whatever slips past the emulation starts CUDA through this function.
     unknown = _refusing("this use of CUDA, or any on a thread that was already running")
@@ -71,15 +74,40 @@ def install(patches: Patches) -> None:
     replace_class(patches, cuda, "CUDAGraph", graphs, lambda _: False)
     answer(patches, cuda, dict.fromkeys(("make_graphed_callables", "graph_pool_handle"), graphs))
 
+    for name in ("ExternalStream", "MemPool"):
+        replace_class(patches, cuda, name, _refusing(f"torch.cuda.{name}"), lambda _: False)
+    capability = _refusing("torch.accelerator.get_device_capability")
+    answer(patches, torch.accelerator, {"get_device_capability": capability})
+
+    def to_dlpack(original: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, torch.Tensor) and machine.device_of(tensor) != HOST:
+            raise not_emulated(DLPACK)
+        return original(tensor, *args, **kwargs)
+
+    for exporter in (torch, torch.utils.dlpack):
+        patches.wrap(exporter, "to_dlpack", to_dlpack)
+
     kernels = _refusing(_KERNELS)
     answer(patches, cuda, {"_compile_kernel": kernels})
     patches.wrap(cuda.jiterator._JittedFunction, "__call__", kernels)
 
     def guard_extensions(extensions: ModuleType) -> None:
         patches.wrap(extensions, "_jit_compile", _without_cuda_sources)
+        patches.wrap(extensions, "CUDAExtension", kernels)
 
     def guard_triton(jit: ModuleType) -> None:
         patches.wrap(jit.JITFunction, "run", _refusing("Triton kernels"))
+
+    def make_fake(original: Any, converter: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A fake tensor that claims a card aborts the process when autograd meets it.
+        if machine.devices_of(tensors_in((*args, *kwargs.values()))) - {HOST}:
+            raise not_emulated(
+                "torch.export, or other tracing of device tensors with fake ones",
+                "Move the model and its inputs to the CPU first.",
+            )
+        return original(converter, *args, **kwargs)
+
+    patches.wrap(FakeTensorConverter, "from_real_tensor", make_fake)
 
     # Transformers would otherwise download CUDA kernels for a model that it loads onto a card.
     if _HUB_KERNELS not in os.environ:
@@ -88,8 +116,8 @@ def install(patches: Patches) -> None:
     patches.when_imported("torch.utils.cpp_extension", guard_extensions)
     patches.when_imported("triton.runtime.jit", guard_triton)
 
-    collectives = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter")
-    answer(patches, cuda.nccl, dict.fromkeys(collectives, _refusing("NCCL", _USE_GLOO)))
+    uses = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter", "version")
+    answer(patches, cuda.nccl, dict.fromkeys(uses, _refusing("NCCL", _USE_GLOO)))
     if torch.distributed.is_available():
         for owner in (torch.distributed, torch.distributed.distributed_c10d):
             patches.wrap(owner, "init_process_group", _without_nccl)

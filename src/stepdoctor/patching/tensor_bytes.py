@@ -88,6 +88,8 @@ class Ledger:
         self.serial = 0
         """The serial number of the newest allocation."""
         self.last_shortage: Shortage | None = None
+        self.dispatch_modes = 0
+        """How many of a thread's dispatch modes are the virtual GPU's own: none, or one."""
         self._block = block
         self._watches: dict[int, _Watch] = {}
         # Re-entrant, because the garbage collector can free a storage while we hold it.
