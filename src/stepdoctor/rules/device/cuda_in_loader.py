@@ -1,0 +1,65 @@
+"""A data set holds or makes GPU tensors, and its loader pins memory or has workers.
+
+## What it finds
+
+The loader that asks for it, or the line of the data set that uses the GPU in a worker.
+
+## Why it matters
+
+Only CPU tensors can be pinned, and a forked worker can't use CUDA. The errors speak of neither the
+loader nor the data set.
+
+## Example
+
+Run with `--gpu t4`.
+
+```diff
+ data = TensorDataset(x.cuda(), y.cuda())
+-loader = DataLoader(data, batch_size=8, pin_memory=True)  # found here
++loader = DataLoader(data, batch_size=8)
+ next(iter(loader))
+```
+
+## Lookalikes
+
+A small data set may live on the GPU, under a loader with no workers and no pinning.
+"""
+
+import re
+
+from stepdoctor.facts import Crash, Place
+from stepdoctor.rules.keeping import statements_near
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+
+_PINNED = re.compile(r"cannot pin 'torch\.cuda")
+_FORKED = re.compile(
+    r"DataLoader worker.*(re-initialize CUDA|CUDA error: initialization)", re.DOTALL
+)
+_MOVES = re.compile(r"\.cuda\(|\.to\(|device=")
+
+
+class CudaInLoader(Rule):
+    def on_crash(self, crash: Crash) -> Says:
+        is_forked = bool(_FORKED.search(crash.message))
+        if not is_forked and not _PINNED.search(crash.message):
+            return
+        option = "num_workers" if is_forked else "pin_memory"
+        statements = [p for p in statements_near(crash.stack) if not hasattr(p.statement, "body")]
+        loader = next((p for p in statements if f"{option}=" in "".join(p.statement_lines())), None)
+        move = next(filter(_moves_a_sample, statements), None)
+        yield Diagnosis(
+            "error",
+            move or loader or crash.place,
+            f"the data set's tensors are on the GPU, and its loader has `{option}` set",
+            "puts a sample on the GPU" if move else f"`{option}` needs CPU tensors",
+            ["a forked worker can't use CUDA" if is_forked else "only CPU tensors can be pinned"],
+            "keep the data set on the CPU and move each batch in the training loop, or remove "
+            f"`{option}`",
+            [(loader, "the loader"), (crash.place, "fails here")],
+        )
+
+
+def _moves_a_sample(place: Place) -> bool:
+    function = place.scope.name if place.scope else ""
+    is_loaders = function in ("__getitem__", "__iter__") or "collate" in function
+    return is_loaders and _MOVES.search(place.text) is not None

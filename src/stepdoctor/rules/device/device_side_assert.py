@@ -1,0 +1,106 @@
+"""A CUDA kernel asserted, and the index guard had not seen it coming.
+
+## What it finds
+
+The lines that index with a tensor or draw from probabilities, those nearest to their limit first,
+and the command that will settle which one it was.
+
+## Why it matters
+
+Kernels run behind the host's back, so the traceback shows a later, innocent line. The CUDA context
+is lost, and no tensor can be read any more.
+
+## Example
+
+A stand-in for the error, which only a real card raises. Run with `--gpu t4`.
+
+```diff
+ scores = model.cuda()(x.cuda())
+-picked = scores.gather(1, y.cuda()[:, None])  # found here
+-raise torch.AcceleratorError("CUDA error: device-side assert triggered")
++picked = scores.gather(1, y.cuda()[:, None].clamp(max=3))
+```
+
+## Lookalikes
+
+Class labels, embeddings and `binary_cross_entropy` are checked in every step, and so are no suspects
+unless they ran in compiled code.
+"""
+
+import re
+from dataclasses import dataclass
+
+from stepdoctor.facts import Crash, Place, Trace, Value
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.wording import extent, line
+
+_MESSAGE = re.compile(r"device-side assert|illegal memory access")
+_ALONG_DIM = re.compile(r"gather|scatter(_add|_reduce)?|index_(select|add|copy|fill|reduce)")
+_OTHERS = frozenset(
+    {"getitem", "setitem", "index_put", "take", "take_along_dim", "one_hot"}
+    | {"multinomial", "bernoulli", "repeat_interleave"}
+)
+_MOST_KNOWN = 256
+_MOST_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    place: Place
+    closeness: float
+    """Its largest index as a share of the size that it indexes."""
+    description: str
+
+
+class DeviceSideAssert(Rule):
+    def __init__(self) -> None:
+        self._suspects: dict[Place, _Suspect] = {}
+
+    def on_trace(self, trace: Trace) -> None:
+        for value in trace.values:
+            is_candidate = value.device.startswith("cuda") and len(self._suspects) < _MOST_KNOWN
+            if is_candidate and (suspect := _suspect(value)):
+                self._suspects[suspect.place] = suspect
+
+    def on_crash(self, crash: Crash) -> Says:
+        if not _MESSAGE.search(crash.message) or crash.devices is None:
+            return
+        suspects = sorted(self._suspects.values(), key=lambda s: -s.closeness)[:_MOST_SHOWN]
+        command = (
+            f"CUDA_LAUNCH_BLOCKING=1 stepdoctor run --trace-at {crash.step} {crash.devices.command}"
+        )
+        yield Diagnosis(
+            "error",
+            suspects[0].place if suspects else crash.place,
+            "a CUDA kernel failed, most often for an index out of range, and the context is lost",
+            "the likeliest suspect"
+            if suspects
+            else "reported here; the kernel was launched earlier",
+            [f"suspect at {line(s.place)}: {s.description}" for s in suspects]
+            or ["no traced call indexes with a tensor: suspect compiled code and custom kernels"],
+            f"run `{command}`, without `torch.compile`: it checks each index before its kernel, and "
+            "names the value and the limit. A notebook's kernel must be restarted",
+            [*((s.place, "a suspect") for s in suspects), (crash.place, "reported here")],
+        )
+
+
+def _suspect(call: Value) -> _Suspect | None:
+    is_along_dim = _ALONG_DIM.fullmatch(call.op)
+    if not (is_along_dim or call.op in _OTHERS) or call.place is None or not call.inputs:
+        return None
+    if call.op in ("multinomial", "bernoulli"):
+        return _Suspect(call.place, 0.5, f"{call.op} asserts on a NaN or negative probability")
+    table, candidates = call.inputs[0], call.inputs[call.op != "one_hot" :]
+    index = next((v for v in candidates if v.dtype in ("int64", "int32") and v.shape), None)
+    if index is None:
+        return None
+    dim, parts = call.arg(1, "dim"), call.arg(1)
+    if not is_along_dim:
+        dim = parts.index(index) if isinstance(parts, tuple) and index in parts else 0
+    shape = call.shape[-1:] if call.op == "one_hot" else table.shape
+    size = shape[dim] if isinstance(dim, int) and -len(shape) <= dim < len(shape) else 0
+    closeness = ((index.high or 0) + 1) / size if size else 0.0
+    description = (
+        f"{call.op}, whose indices ran {extent(index)} for a size of {size} in step {call.step}"
+    )
+    return _Suspect(call.place, closeness, description)

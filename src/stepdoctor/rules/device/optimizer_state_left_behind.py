@@ -1,0 +1,60 @@
+"""An optimizer's state is on another device than its parameters.
+
+## What it finds
+
+State that was loaded, or built up, before the model was moved.
+
+## Why it matters
+
+`load_state_dict` puts the state where the parameters are at that moment, and moving the model later
+does not move the optimizer. It fails in the first update after resuming.
+
+## Example
+
+Run with `--gpu t4`.
+
+```diff
+ update(F.cross_entropy(model(x), y))
+ saved = copy.deepcopy(optimizer.state_dict())
+-optimizer.load_state_dict(saved)  # found here
+ model.cuda()
++optimizer.load_state_dict(saved)
+ update(F.cross_entropy(model(x.cuda()), y.cuda()))
+```
+
+## Lookalikes
+
+The step counters that Adam keeps on the CPU belong there, and are not blamed.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.strays import LOOKALIKES
+
+
+class OptimizerStateLeftBehind(Rule):
+    explains = LOOKALIKES
+
+    def on_crash(self, crash: Crash) -> Says:
+        state = crash.devices.stray_state if crash.devices else None
+        if state is None or "device" not in crash.message or "out of memory" in crash.message:
+            return
+        optimizer, loaded, moved = state.optimizer, state.loaded, state.moved
+        if loaded and moved and loaded.order < moved.order:
+            place, label = loaded.place, "loaded before the model is moved"
+            fix = f"move the model to its device first, and call `{optimizer.name}.load_state_dict` after that"
+        elif moved and not optimizer.steps:
+            place, label = optimizer.place, "makes its state before the model is moved"
+            fix = f"move the model to its device first, and build `{optimizer.name}` after that"
+        else:
+            place, label = moved.place if moved else optimizer.place, "leaves the state behind"
+            fix = f"after moving the model, call `{optimizer.name}.load_state_dict({optimizer.name}.state_dict())`"
+        yield Diagnosis(
+            "error",
+            place or crash.place,
+            f"the optimizer's state is on {state.device}, and its parameters are on {state.parameter_device}",
+            label,
+            [f"{optimizer.kind}'s `{state.key}` does not follow its parameter to another device"],
+            fix,
+            [(moved and moved.place, "the model is moved here"), (crash.place, "fails here")],
+        )

@@ -1,0 +1,97 @@
+"""The GPU ran out of memory on the activations of a single batch.
+
+## What it finds
+
+An out-of-memory error with nothing kept from earlier batches, at the line that sets the batch's
+size. The fix is written in the script's own names.
+
+## Why it matters
+
+Halving the batch changes the training. `stepdoctor.SplitBackward` runs it in pieces that fit, and
+gives the whole batch's gradient.
+
+## Example
+
+Run with `--gpu 256KiB`.
+
+```diff
+ data = TensorDataset(torch.randn(2048, 8), torch.randint(4, (2048,)))
+ model.cuda()
+-for x, y in DataLoader(data, batch_size=2048):  # found here
++for x, y in DataLoader(data, batch_size=256):
+     x, y = x.cuda(), y.cuda()
+     loss = F.cross_entropy(model(x), y)
+     update(loss)
+```
+
+## Lookalikes
+
+None: it speaks only after a crash, and only when no other cause holds the memory.
+"""
+
+import ast
+import re
+
+from stepdoctor.facts import Crash, Place
+from stepdoctor.facts.devices import Shortage
+from stepdoctor.rules.keeping import assigned_by, statements_near
+from stepdoctor.rules.rule import Rule, Says
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, is_evaluating, size
+from stepdoctor.rules.split_advice import split_backward_for
+
+_BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)
+
+
+class OomBatchTooLarge(Rule):
+    explains = CONSEQUENCES
+
+    def on_crash(self, crash: Crash) -> Says:
+        cause = cause_of(crash)
+        if cause is None or cause.kind != "batch":
+            return
+        shortage = cause.shortage
+        place, rows = _size_set_at(crash, shortage)
+        if is_evaluating(crash, shortage):
+            fix = "evaluate in smaller batches, under `torch.no_grad()`"
+        elif "SplitBackward" in crash.message:
+            fix = "shorten or shrink each sample, use `torch.autocast`, or checkpoint activations"
+        else:
+            fix = f"lower the batch size, or keep its gradient and run it in pieces: {split_backward_for(crash, shortage)}"
+        beside_model = size(shortage.used - shortage.model_bytes)
+        yield diagnosis(
+            crash,
+            shortage,
+            place or shortage.forward_at,
+            f"a batch{f' of {rows:,} rows' if rows else ''} is too large for this GPU",
+            "sets the batch size" if place else "runs the whole batch at once",
+            [
+                f"the batch and its activations had reached {beside_model} in the {shortage.phase} phase",
+                "earlier steps fitted, so this batch may be larger or longer than theirs"
+                * (crash.step >= 2),
+            ],
+            fix,
+            [(shortage.forward_at, "the forward pass")],
+        )
+
+
+def _size_set_at(crash: Crash, shortage: Shortage) -> tuple[Place | None, int | None]:
+    loader, rows = crash.loader, shortage.rows
+    is_loaders = loader is not None and (rows or 0) <= (loader.batch_size or 0)
+    if loader and loader.place and (is_loaders or not is_evaluating(crash, shortage)):
+        given = [
+            k.value for k in getattr(loader.place.node, "keywords", ()) if k.arg == "batch_size"
+        ]
+        constant = loader.place.definition(ast.unparse(given[0])) if given else None
+        return constant or loader.place, loader.batch_size or rows
+    for place in statements_near(crash.stack):
+        if isinstance(place.node, ast.Assign):
+            values = getattr(place.node.value, "elts", [place.node.value])
+            for name, value in zip(assigned_by(place.node), values, strict=False):
+                is_named = isinstance(value, ast.Constant) and _BATCH_SIZE.search(ast.unparse(name))
+                if (
+                    is_named
+                    and type(number := ast.literal_eval(value)) is int
+                    and rows in (None, number)
+                ):
+                    return place.of(value), number
+    return None, rows

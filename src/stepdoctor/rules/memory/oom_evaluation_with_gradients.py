@@ -1,0 +1,52 @@
+"""The GPU ran out of memory in an evaluation that records a graph.
+
+## What it finds
+
+A forward pass of a model in evaluation mode, or in a function named for evaluation, whose saved
+activations fill the card.
+
+## Why it matters
+
+`eval()` does not switch gradients off. Every layer's output is kept for a backward call that never
+comes, where `no_grad` would free each after the next layer.
+
+## Example
+
+Run with `--gpu 256KiB`.
+
+```diff
+ deep = nn.Sequential(*(nn.Linear(8, 8) for _ in range(16))).cuda().eval()
+-scores = deep(torch.randn(1024, 8).cuda())  # found here
++with torch.no_grad():
++    scores = deep(torch.randn(1024, 8).cuda())
+```
+
+## Lookalikes
+
+Saliency maps and attacks need gradients in evaluation mode. Nothing is said unless memory runs out;
+then a smaller batch is their cure.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.rules.rule import Rule, Says
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+
+
+class OomEvaluationWithGradients(Rule):
+    explains = CONSEQUENCES
+
+    def on_crash(self, crash: Crash) -> Says:
+        cause = cause_of(crash)
+        if cause is None or cause.kind != "evaluation":
+            return
+        scope = cause.place.scope if cause.place else None
+        decorator = f", or put `@torch.no_grad()` on `{scope.name}`" if scope else ""
+        yield diagnosis(
+            crash,
+            cause.shortage,
+            cause.place,
+            "evaluation runs with gradients on",
+            "records a graph",
+            [f"{size(cause.shortage.graphs)} of activations are saved for backward"],
+            f"run this under `with torch.no_grad():`{decorator}; `eval()` leaves gradients on",
+        )

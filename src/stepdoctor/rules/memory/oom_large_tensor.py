@@ -1,0 +1,54 @@
+"""The GPU ran out of memory because one tensor takes half of it or more.
+
+## What it finds
+
+The line of the script's own that makes it: a broadcast of all pairs, or a whole data set moved to
+the card.
+
+## Why it matters
+
+Such a tensor is rarely needed all at once.
+
+## Example
+
+Run with `--gpu 256KiB`.
+
+```diff
+ points = torch.randn(128, 8).cuda()
+-distances = (points[:, None] - points[None]).norm(dim=-1)  # found here
++distances = torch.cdist(points, points)
+```
+
+## Lookalikes
+
+A layer's output grows with the batch, and is put down to the batch's size.
+"""
+
+from stepdoctor.facts import Crash
+from stepdoctor.rules.rule import Rule, Says
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+
+
+class OomLargeTensor(Rule):
+    explains = CONSEQUENCES
+
+    def on_crash(self, crash: Crash) -> Says:
+        cause = cause_of(crash)
+        if cause is None or cause.kind != "tensor":
+            return
+        holder, call = cause.holder, crash.call
+        if holder:
+            message = f"`{holder.name}` alone takes {size(holder.own_bytes)}"
+            evidence = f"it has shape {holder.shape}"
+        else:
+            message = f"this line makes one tensor of {size(cause.shortage.asked)}"
+            shapes = " and ".join(str(value.shape) for value in call.inputs[:3]) if call else ""
+            evidence = f"{call.op} is given {shapes}" if call and shapes else ""
+        is_data = holder is not None or (call is not None and call.op in ("to", "cuda"))
+        fix = (
+            "keep it on the CPU, and move one batch at a time"
+            if is_data
+            else "compute it in chunks or for a smaller batch, or use a form that does not broadcast "
+            "all pairs, such as `torch.cdist` or a matrix product"
+        )
+        yield diagnosis(crash, cause.shortage, cause.place, message, "made here", [evidence], fix)

@@ -1,0 +1,64 @@
+"""The GPU is too small for the model's weights, gradients and optimizer state.
+
+## What it finds
+
+An out-of-memory error where those three take most of the card, whatever the batch.
+
+## Why it matters
+
+Training with Adam needs four times the weights' bytes, and the last two are first allocated in the
+first update. A smaller batch, the usual advice, does not help.
+
+## Example
+
+Run with `--gpu 768KiB`.
+
+```diff
+-wide = nn.Linear(8, 8192).cuda()  # found here
++wide = nn.Linear(8, 1024).cuda()
+ optimizer = torch.optim.Adam(wide.parameters())
+ update(F.cross_entropy(wide(x[:2].cuda()), y[:2].cuda()))
+```
+
+## Lookalikes
+
+None: it speaks only after a crash.
+"""
+
+from stepdoctor.facts import Crash, outermost
+from stepdoctor.rules.rule import Rule, Says
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size, training_needs
+
+
+class OomModelTooLarge(Rule):
+    explains = CONSEQUENCES
+
+    def on_crash(self, crash: Crash) -> Says:
+        cause = cause_of(crash)
+        if cause is None or cause.kind != "model":
+            return
+        shortage, model, optimizer = cause.shortage, cause.shortage.model, cause.shortage.optimizer
+        name = f"`{model.name}`" if model else "the model"
+        if shortage.phase == "move" or optimizer is None:
+            evidence = f"its weights took {size(shortage.parameters)} before the card was full"
+            fix = "use a smaller model, load it in half precision, or spread it over several cards"
+        else:
+            evidence = (
+                f"its weights take {size(shortage.parameters)}, and training them with "
+                f"{optimizer.kind} needs {size(training_needs(shortage))} before any activation"
+            )
+            fix = (
+                "use a smaller model, freeze layers, or take an optimizer with less state, such as "
+                "SGD or Adafactor; `foreach=False` spares the update's temporary copy. "
+                "A smaller batch will not be enough"
+            )
+        yield diagnosis(
+            crash,
+            shortage,
+            outermost(model.born) if model else None,
+            f"{name} is too large for this GPU",
+            "built here",
+            [evidence],
+            fix,
+            [(optimizer and optimizer.place, "keeps state for each weight")],
+        )

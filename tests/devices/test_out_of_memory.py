@@ -1,0 +1,248 @@
+"""An out-of-memory error is put down to what holds the memory."""
+
+import pytest
+from watching import assert_finds, assert_quiet, run_watched
+
+from stepdoctor.observe import holdings
+from stepdoctor.rules.rule import EXAMPLE_SETUP
+
+# One batch saves about 260 KiB of activations, on a card of 1 MiB.
+SETUP = f"""{EXAMPLE_SETUP}
+blocks = [part for _ in range(8) for part in (nn.Linear(32, 32), nn.Tanh())]
+model = nn.Sequential(nn.Linear(8, 32), *blocks, nn.Linear(32, 64)).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+x, y = torch.randn(192, 8).cuda(), torch.randint(64, (192,)).cuda()
+"""
+
+# name: (rule, words of the finding, script)
+CASES = {
+    "an object's list": ("oom-kept-outputs", ["`scores`", "(192, 64)"], """
+        class Meter:
+            def __init__(self):
+                self.scores, self.labels = [], []
+            def add(self, scores, labels):
+                self.labels.append(labels)
+                self.scores.append(scores.detach())  # found here
+        meter = Meter()
+        for step in range(40):
+            out = model(x)
+            update(F.cross_entropy(out, y))
+            meter.add(out, y)
+    """),
+    "a hook's dict": ("oom-kept-outputs", ["`seen`"], """
+        def spy():
+            seen = {}
+            def hook(module, given, output):
+                seen[len(seen)] = output.detach()  # found here
+            return hook
+        model[3].register_forward_hook(spy())
+        for step in range(60):
+            update(F.cross_entropy(model(x), y))
+    """),
+    "a growing concatenation": ("oom-kept-outputs", ["`every`"], """
+        every = torch.empty(0, 64).cuda()
+        with torch.no_grad():
+            for batch in range(40):
+                every = torch.cat([every, model(x)])  # found here
+    """),
+    "slices of large outputs": ("oom-kept-outputs", [".clone()"], """
+        history = {"loss": [], "first": []}
+        with torch.no_grad():
+            for batch in range(40):
+                out = model(x)
+                history["loss"].append(out.mean())
+                history["first"].append(out[0])  # found here
+    """),
+    "a comprehension": ("oom-kept-outputs", ["collects"], """
+        with torch.no_grad():
+            outputs = [model(x) for batch in range(40)]  # found here
+    """),
+    "snapshots of the model": ("oom-kept-outputs", ["`snapshots`"], """
+        snapshots = []
+        for step in range(40):
+            update(F.cross_entropy(model(x), y))
+            snapshots.append(copy.deepcopy(model))  # found here
+    """),
+    "a validation sum": ("oom-kept-graphs", ["no_grad", ".item()"], """
+        def validate():
+            model.eval()
+            total = 0.0
+            for batch in range(10):
+                loss = F.cross_entropy(model(x), y)
+                total = total + loss * len(y)  # found here
+            return total
+        for step in range(5):
+            update(F.cross_entropy(model(x), y))
+        validate()
+    """),
+    "a meter's sum": ("oom-kept-graphs", ["`sum`"], """
+        class Average:
+            sum = 0
+            def update(self, value):
+                self.sum += value  # found here
+        average = Average()
+        for step in range(10):
+            update(F.cross_entropy(model(x), y))
+            average.update(F.cross_entropy(model(x), y))
+    """),
+    "a list of metrics": ("oom-kept-graphs", ["`log`", ".item()"], """
+        log = []
+        for step in range(20):
+            update(F.cross_entropy(model(x), y))
+            log.append({"step": step, "probe": model(x[:48]).mean()})  # found here
+    """),
+    "terms that wait for one backward": ("oom-kept-graphs", ["each term"], """
+        loss = 0
+        for piece in range(8):
+            loss += F.cross_entropy(model(x), y)  # found here
+        loss.backward()
+    """),
+    "a state that is never detached": ("oom-kept-graphs", ["detach `state`", "retain_graph"], """
+        state = torch.zeros(32, 8).cuda()
+        for step in range(60):
+            state = model(x[:32] + state)[:, :8]  # found here
+            state.sum().backward(retain_graph=True)
+    """),
+    "evaluation by its mode": ("oom-evaluation-with-gradients", ["no_grad"], """
+        for step in range(5):
+            update(F.cross_entropy(model(x), y))
+        model.eval()
+        accuracy = model(x.repeat(5, 1)).argmax(1)  # found here
+    """),
+    "evaluation by its name": ("oom-evaluation-with-gradients", ["`predict`"], """
+        def predict(rows):
+            return model(rows).softmax(1)  # found here
+        predict(x.repeat(5, 1))
+    """),
+    "a recursive retry": ("oom-kept-traceback", ["except"], """
+        def fit(rows):
+            try:
+                update(model(x.repeat(rows, 1)).sum())
+            except RuntimeError:
+                if rows == 1:
+                    raise
+                fit(rows // 2)  # found here
+        fit(4)
+    """),
+    "a saved exception": ("oom-kept-traceback", ["`errors`", "str(error)"], """
+        def attempt(rows):
+            update(model(x.repeat(rows, 1)).sum())
+        errors = []
+        try:
+            attempt(4)
+        except torch.OutOfMemoryError as error:
+            errors.append(error)  # found here
+        attempt(2)
+    """),
+    "a loader's batch": (
+        "oom-batch-too-large",
+        ["1,024 rows", "SplitBackward(net)", "cost = backward(lambda a, b: criterion(net(a), b), a, b)"],
+        """
+        BATCH = 1024  # found here
+        net, criterion = model, nn.CrossEntropyLoss()
+        data = TensorDataset(torch.randn(1024, 8), torch.randint(4, (1024,)))
+        for a, b in DataLoader(data, batch_size=BATCH):
+            a = a.cuda()
+            b = b.cuda()
+            scores = net(a)
+            cost = criterion(scores, b)
+            cost.backward()
+    """),
+    "a sliced batch, with a scaler": ("oom-batch-too-large", ["scaler=amp", "lambda rows:"], """
+        batch_size, amp = 1000, torch.amp.GradScaler()  # found here
+        def train(data):
+            rows = data[:batch_size].cuda()
+            amp.scale(model(rows).square().mean()).backward()
+        train(torch.randn(4000, 8))
+    """),
+    "skip connections are the batch's": ("oom-batch-too-large", ["SplitBackward"], """
+        class Dense(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+            def forward(self, a):
+                skips = []
+                for _ in range(400):
+                    skips.append(a := self.layer(a))
+                return sum(skips)
+        Dense().cuda()(x).sum().backward()  # found here
+    """),
+    "weights that do not fit": ("oom-model-too-large", ["`huge`", "half precision"], """
+        huge = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))  # found here
+        huge.cuda()
+    """),
+    "a data set on the card": ("oom-large-tensor", ["`data`", "one batch at a time"], """
+        data = torch.randn(26000, 8).cuda()  # found here
+        update(F.cross_entropy(model(data[:192]), y))
+    """),
+}  # fmt: skip
+
+
+def find(name):
+    rule, words, script = CASES[name]
+    return assert_finds(rule, script, "out of memory", *words, setup=SETUP, gpu="1MiB")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cause_is_named(name):
+    find(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["an object's list", "a validation sum", "a recursive retry", "evaluation by its mode"]
+)
+def test_cause_is_named_without_a_ledger_as_on_a_real_card(name, monkeypatch):
+    monkeypatch.setattr(holdings, "active_ledger", lambda: None)
+    find(name)
+
+
+def test_the_advice_on_a_large_batch_works():
+    script = CASES["a loader's batch"][2]
+    make, call = find("a loader's batch").alarms[0].fix.split("`")[1::2]
+    head = script[: script.index("scores = net(a)")]
+    mended = f"{head}import stepdoctor; {make}; {call}"
+    assert assert_quiet(mended, setup=SETUP, gpu="1MiB").variables["cost"] > 0
+
+
+def test_a_shortage_that_the_script_handles_is_quiet():
+    script = """
+        for rows in (8, 4, 1, 1):
+            try:
+                update(F.cross_entropy(model(x.repeat(rows, 1)), y.repeat(rows)))
+            except torch.OutOfMemoryError:
+                pass
+    """
+    assert assert_quiet(script, setup=SETUP, gpu="1MiB").report.steps == 2
+
+
+def test_memory_that_other_processes_hold_is_mentioned():
+    script = """
+        raise torch.OutOfMemoryError(
+            "CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of "
+            "14.74 GiB of which 2.12 MiB is free. Of the allocated memory 1.50 GiB is allocated "
+            "by PyTorch, and 8.00 MiB is reserved by PyTorch but unallocated."
+        )
+    """
+    assert "13.2 GiB of the card holds no tensor" in run_watched(script).text
+
+
+def test_the_peak_is_reported_by_line():
+    script = """
+        kept = torch.zeros(1024, 64).cuda()  # found here
+        torch.zeros(1024, 32, device="cuda")
+    """
+    outcome = run_watched(script, gpu="1MiB")
+    assert outcome.report.environment["peak memory"] == "384.0 KiB of 1.0 MiB"
+    lines = [(each.line - outcome.marked_line, each.bytes) for each in outcome.report.memory]
+    assert lines == [(0, 256 << 10), (1, 128 << 10)]
+
+
+def test_a_cpu_run_reports_what_was_saved_for_backward():
+    script = """
+        wide = model(x).repeat(1, 256).exp()  # found here
+        update(wide.mean())
+    """
+    outcome = run_watched(script)
+    largest = outcome.report.memory[0]
+    assert (largest.line, largest.bytes) == (outcome.marked_line, 32 * 1024 * 4)
+    assert "peak memory" not in outcome.report.environment
