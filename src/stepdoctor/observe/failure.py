@@ -35,7 +35,7 @@ class FailureSaver:
         """Copy the state now, before an update spoils it. `frames` run outermost first."""
         if self._is_saved:
             return
-        batch = {}
+        batch: dict[str, Any] = {}
         for frame in _running_frames() if frames is None else frames:
             if is_users(frame):
                 batch |= {name: _portable(value) for name, value in frame.f_locals.items()}

@@ -29,12 +29,11 @@ _MOVES = frozenset(
     | {"squeeze", "unsqueeze", "slice", "select", "split", "neg", "relu"}
 )
 
+_OF_ONE_OPERAND = ("log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh", "logit")
+
 # For nodes that save their operands and not their result.
 _RECOMPUTE: dict[str, Callable[[Node, dict[str, Tensor]], Tensor]] = {
-    **{
-        op: lambda _, s, op=op: getattr(torch, op)(s["self"])  # type: ignore[misc]
-        for op in ("log", "log2", "log10", "log1p", "acos", "asin", "acosh", "atanh", "logit")
-    },
+    **dict.fromkeys(_OF_ONE_OPERAND, lambda node, s: getattr(torch, op_of(node))(s["self"])),
     "div": lambda _, s: s.get("self", torch.ones_like(s["other"])) / s["other"],
     "mul": lambda _, s: s["self"] * s["other"],
     "xlogy": lambda _, s: torch.xlogy(s["self"], s["other"]),

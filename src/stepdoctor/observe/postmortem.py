@@ -59,20 +59,20 @@ class PostMortem:
             crash.write = self._write_to(found[1])
 
     def _write_to(self, tensor: Tensor) -> Value | Step | None:
+        """The traced write to this tensor; or, if it is a weight, its optimizer's last update."""
         write = self._scene.recorder.last_write(tensor)
-        if write and write.in_place and write.step == self._scene.step and write.backpropagated:
-            return write
+        write = write if write and write.in_place else None
         with measures.quietly():
-            for parameter, weight in self._scene.registry.weights.items():
-                if measures.is_readable(parameter) and torch._C._is_alias_of(parameter, tensor):
-                    steps = [
-                        step for step in self._latest_steps() if weight in step.optimizer.weights
-                    ]
-                    if steps and not (
-                        write and write.in_place and write.step >= max(1, steps[-1].step)
-                    ):
-                        return steps[-1]
-        return write if write and write.in_place else None
+            address = tensor.untyped_storage().data_ptr()
+            weights = {
+                weight
+                for parameter, weight in self._scene.registry.weights.items()
+                if measures.is_readable(parameter)
+                and parameter.untyped_storage().data_ptr() == address
+            }
+        steps = [s for s in self._latest_steps() if not weights.isdisjoint(s.optimizer.weights)]
+        is_written_since = write is not None and bool(steps) and write.step > steps[-1].step
+        return steps[-1] if steps and not is_written_since else write
 
     def examine(self, error: BaseException) -> tuple[Crash, list[Tensor]]:
         """The crash, and the tensors at its scene, most telling first."""

@@ -105,7 +105,8 @@ def cause_of(bad: BadNumber) -> tuple[str, str]:
 def operands_in_words(bad: BadNumber) -> str:
     """The input values behind a bad number, in the user's names where the line shows them."""
     if bad.operands and bad.operands[0].op == "result":
-        return f"its result there was {number(bad.example[0])}" if bad.example else ""
+        known = "input" if bad.op == "sqrt" and bad.example == (0,) else "result"
+        return f"its {known} was {number(bad.example[0])} there" if bad.example else ""
     if empty := next((operand for operand in bad.operands if not operand.numel), None):
         return f"its input was empty, of shape {empty.shape}"
     parts = []

@@ -28,7 +28,7 @@ def update(loss):
 """
 """What the example in a rule's docstring may take for granted."""
 
-_EXAMPLE_KEY = (
+EXAMPLE_KEY = (
     "`-` marks the broken lines and `+` the repair. `model` is a small classifier, `x` and `y`"
     " are a batch, and `update(loss)` calls `zero_grad`, `backward` and `step`."
 )
@@ -70,7 +70,7 @@ class Rule:
         family, file = ["", *cls.__module__.split(".")][-2:]
         cls.family, cls.name = family, file.replace("_", "-")
         cls.doc = inspect.cleandoc(sys.modules[cls.__module__].__doc__ or "")
-        cls.doc = cls.doc.replace("## Example\n", f"## Example\n\n{_EXAMPLE_KEY}\n")
+        cls.doc = cls.doc.replace("## Example\n", f"## Example\n\n{EXAMPLE_KEY}\n")
         cls.summary = cls.doc.partition("\n")[0]
 
     @classmethod

@@ -108,6 +108,10 @@ class GraphCut(Rule):
             starved = [w for w in victims if never_had_gradient(w) and not w.moved]
             if not starved or starved[0].steps_measured < 2:
                 continue
+            if all(
+                weight.layer and weight.layer.copied for weight in starved
+            ) and is_without_gradients(cut):
+                continue  # A target network.
             why = explain(cut)
             is_all = all(never_had_gradient(w) or not w.trainable for w in step.optimizer.weights)
             yield Diagnosis(

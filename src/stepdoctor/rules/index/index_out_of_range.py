@@ -153,7 +153,7 @@ def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
         else place or crash.place,
         f"{lookup.noun} {bad} is out of range for {lookup.size} {lookup.unit}",
         f"gets the {lookup.noun} {bad}" if is_labels_fault else f"sets the size to {lookup.size}",
-        [f"valid are 0 to {lookup.size - 1}; this batch's run {extent(lookup.index)}"],
+        [f"valid are 0 to {lookup.size - 1}; this batch holds values {extent(lookup.index)}"],
         fix,
         [
             (place, f"sets the size to {lookup.size}"),

@@ -97,7 +97,7 @@ def _against_classes(call: Value, prediction: Value) -> Diagnosis | None:
         "error",
         written_at(softmax),
         f"log_softmax runs over dim {dim}, not over the classes",
-        f"normalises the {softmax.shape[dim]} of shape {softmax.shape}",
+        f"normalises along size {softmax.shape[dim]}, in shape {softmax.shape}",
         [
             f"{call.op} takes the axis of size {size} for the classes, and the probabilities"
             " along it do not sum to 1"

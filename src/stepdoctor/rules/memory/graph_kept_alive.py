@@ -59,14 +59,18 @@ class GraphKeptAlive(Rule):
         for total in trace.values:
             if total.op != "add" or not total.tracked or total.backpropagated or total.by_library:
                 continue
-            chain = ancestors(total, lambda v, total=total: v.place == total.place)  # type: ignore[misc]
-            steps = {value.step for value in chain if value.place == total.place and value.tracked}
+            steps = _steps_summed_in(total)
             if len(steps) >= 3:
                 evidence = (
                     f"in step {trace.step} the total still held the graph of step {min(steps)}"
                 )
                 yield _diagnose(total.inputs[-1], total.place, evidence, min(steps))
                 return
+
+
+def _steps_summed_in(total: Value) -> set[int]:
+    chain = ancestors(total, lambda value: value.place == total.place)
+    return {value.step for value in chain if value.place == total.place and value.tracked}
 
 
 def _is_bounded(store: Place) -> bool:

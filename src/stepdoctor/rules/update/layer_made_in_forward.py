@@ -52,7 +52,7 @@ class LayerMadeInForward(Rule):
             what = (
                 f"nn.{weight.layer.kind}"
                 if weight.layer and weight.layer.is_builtin
-                else "parameter"
+                else "layer or parameter"
             )
             if len(by_step) >= 3:
                 message = f"this {what} is created anew in every forward pass, and never trained"

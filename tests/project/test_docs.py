@@ -1,0 +1,62 @@
+"""The docs' code runs, their links lead somewhere, and what is generated is current."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stepdoctor.rules import all_rules
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.M)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")), "utf-8")
+    assert runpy.run_path(str(script))["__file__"] == str(script)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for target, anchor in re.findall(
+        r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")
+    ):
+        file = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.M) if file.is_file() else []
+        anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        if not file.exists() or (anchor and anchor not in anchors):
+            broken.append(f"{target}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_page_of_rules_is_current():
+    generator = runpy.run_path(str(ROOT / "docs" / "generate_rules.py"))
+    assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run `make docs`"
+
+
+def test_every_topic_that_a_rule_hears_is_documented():
+    guide = (ROOT / "docs" / "adding-a-rule.md").read_text("utf-8")
+    topics = {topic for rule in all_rules().values() for topic in rule.topics()}
+    assert [topic for topic in topics if f"`on_{topic}`" not in guide] == []
+
+
+def test_the_readme_shows_the_demos_real_report():
+    command = [sys.executable, "-m", "stepdoctor", "run", "examples/cut_graph.py"]
+    demo = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert blocks(ROOT / "README.md", "text")[0].strip() in demo.stderr
