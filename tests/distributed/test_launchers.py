@@ -35,6 +35,8 @@ def train(rank, fault, steps=12):
             if "epoch" not in fault:
                 loader.sampler.set_epoch(epoch)
             for x in loader:
+                if rank == 1 and epoch == 2 and "killed" in fault:
+                    os.kill(os.getpid(), 9)
                 optimizer.zero_grad()
                 target = x[:, 0] if "rank-1" in fault and rank == 1 else x[:, :1]
                 (model(x) - target).pow(2).mean().backward()
@@ -172,17 +174,23 @@ def test_spawned_workers_are_watched_and_a_crash_reads_as_without_the_watch(job)
     assert (report["steps"], report["exit_code"], report["unwatched"]) == (1, 1, [])
     assert result.stderr.count("[unused-parameter]:") == 1
     assert str(Path("stepdoctor", "cli")) not in result.stderr
+    assert "<string>" not in str(report)
     job.assert_nothing_is_left()
 
 
-def test_a_launcher_answers_for_a_finding_that_only_another_rank_has(job):
-    result = job.watch(FORKED, "--fail-on", "warning", "train.py", "rank-1", "12")
-    assert result.returncode == 1
-    assert job.rules() == [["loss-broadcast"]] * 2
-    assert job.reports()[0]["findings"][0]["evidence"][0] == "seen in rank 1, of 2"
-    assert (job.path / "saved by the parent").exists()
-    shown = job.execute(*STEPDOCTOR, "show", "report.json", "report.rank1.json").stdout
-    assert re.findall("seen in.*", shown) == ["seen in rank 1, of 2"]
+def test_a_killed_rank_is_disclosed_and_its_peer_is_not_blamed(job):
+    # Without the launcher's SIGTERM, the other rank fails in its next collective.
+    script = FORKED.replace("mp.start", "context = mp.start").replace(
+        '"fork")', '"fork", join=False)'
+    )
+    result = job.watch(script + "    context.processes[0].join()\n", "train.py", "killed", "12")
+    assert job.rules() == [[], []]
+    assert verdicts(result) == [
+        "stepdoctor: not watched: the end of a process that was killed (rank 1, of 2)",
+        "stepdoctor: no findings in 8 steps (2 ranks, one failed with status 1),"
+        " in what could be watched",
+    ]
+    assert "killed" in job.report()["unwatched"][0]
 
 
 @pytest.mark.parametrize(
@@ -210,16 +218,22 @@ import torch._dynamo
 fork = mp.get_context("fork")
 with fork.Pool(1) as pool:
     pool.apply(help_out)
-processes = [fork.Process(target=train, args=(rank, "loader")) for rank in (1, 0)]
+processes = [fork.Process(target=train, args=(rank, "loader, rank-1")) for rank in (1, 0)]
 processes.append(fork.Process(target=help_out))
 [process.start() for process in processes]
-[process.join() for process in processes]
+print([process.join() or process.exitcode for process in processes])
 """
     )
-    result = job.watch(script, "train.py")
-    assert result.returncode == 0
-    assert verdicts(result) == ["stepdoctor: no findings in 12 steps (2 ranks)"], result.stderr
+    result = job.watch(script, "--fail-on", "warning", "train.py")
+    assert (result.returncode, result.stdout) == (1, "[0, 0, 0]\n")
+    (verdict,) = verdicts(result)
+    assert "in 12 steps (2 ranks)" in verdict
     assert [(r["steps"], r["unwatched"]) for r in job.reports()] == [(12, [])] * 2
+    # The launcher's report answers for a finding that only another rank has.
+    assert job.rules() == [["loss-broadcast"]] * 2
+    assert job.report()["findings"][0]["evidence"][0] == "seen in rank 1, of 2"
+    shown = job.execute(*STEPDOCTOR, "show", "report.json", "report.rank1.json").stdout
+    assert re.findall("seen in.*", shown) == ["seen in rank 1, of 2"]
     job.assert_nothing_is_left()
 
 
@@ -238,6 +252,7 @@ def test_lightnings_workers_name_an_unused_layer(job):
     assert result.returncode == 1
     (finding,) = job.reports()[0]["findings"]
     assert (finding["rule"], finding["line"]) == ("unused-parameter", line_of("spare", LIGHTNING))
+    assert "for Model.spare.weight" in finding["message"] and "DDPStrategy" in finding["fix"]
 
 
 def test_accelerate_launch_is_quiet_and_ends_cleanly_after_some_steps(job):

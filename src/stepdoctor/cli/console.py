@@ -39,9 +39,9 @@ class Console:
             is_new = identity(finding) not in self._shown and self._show(finding)
             if not is_new and (who := some_ranks(finding)):
                 reminders += f"{self._terminal.reminder(finding).rstrip()}, {who}\n"
-        summary = self._terminal.summary(
-            merged, ", ".join(filter(None, [f"{ranks} ranks", cut_short]))
-        )
+        failure = merged.exit_code and f"one failed with status {merged.exit_code}"
+        aside = ", ".join(filter(None, [f"{ranks} ranks", failure or None, cut_short]))
+        summary = self._terminal.summary(merged, aside)
         self._write("\n" * bool(merged.findings) + reminders + summary)
 
     def summary(self, report: Report, cut_short: str | None) -> None:

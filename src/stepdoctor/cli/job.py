@@ -59,7 +59,10 @@ class Job:
         reports = []
         for member in self._others(on_this_terminal):
             with suppress(ReportError):
+                # In this order: a process that is dead has said all that it will.
+                was_killed = not (_is_alive(member) or _has_reached(member, "closed"))
                 reports.append(read_json(member.with_suffix(".json")))
+                reports[-1].unwatched += ["the end of a process that was killed"] * was_killed
         return reports
 
     def claim(self, what: object) -> bool:
@@ -80,7 +83,7 @@ class Job:
     def have_others_reached(self, stage: Stage, *, on_this_terminal: bool = False) -> bool:
         """Or died."""
         return all(
-            os.path.exists(member.with_suffix(f".{stage}")) or not _is_alive(member)
+            _has_reached(member, stage) or not _is_alive(member)
             for member in self._others(on_this_terminal)
         )
 
@@ -117,6 +120,10 @@ def _terminal() -> str:
     except (AttributeError, OSError, ValueError):
         return "none"
     return f"{status.st_dev}_{status.st_ino}"
+
+
+def _has_reached(member: Path, stage: Stage) -> bool:
+    return os.path.exists(member.with_suffix(f".{stage}"))
 
 
 def _is_alive(member: Path) -> bool:

@@ -265,7 +265,8 @@ class Run:
 
     def _save(self, *, json_only: bool = False) -> None:
         report = self._watcher.report
-        if self.parents_job and not (self.is_in_group or report.steps or report.findings):
+        has_news = self.is_in_group or report.steps or report.findings or report.disabled
+        if self.parents_job and not has_news:
             return  # So far, this worker is only a helper.
         for problem in self.files.save(self._team.share(report), json_only=json_only):
             self._console.say(problem)

@@ -52,6 +52,7 @@ class Worker:
         def begin(rank: int, *, is_in_group: bool = True) -> None:
             if threading.current_thread() is not threading.main_thread():
                 return  # Only the main thread may handle signals.
+            _disown_bootstrap()
             runs.append(replace(pickle.loads(self.orders), rank=rank, is_in_group=is_in_group))
             runs[0].begin()
 
@@ -70,6 +71,17 @@ class Worker:
         for run in runs:
             run.end_of_worker(None)
         return result
+
+
+def _disown_bootstrap() -> None:
+    """A spawned process begins as `python -c`, which would pass for a line of the user's."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    if frame.f_code.co_filename == "<string>" and frame.f_globals is not vars(
+        sys.modules["__main__"]
+    ):
+        frame.f_globals["__name__"] = "__mp_bootstrap__"
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ class Wrapper:
     size: int
     reduced: list[Weight] = field(default_factory=list)
     """The weights whose gradients DDP averages, in its reducer's order."""
+    model_kind: str = ""
     classes: frozenset[str] = frozenset()
     """The names of the classes that the wrapped model is made of."""
     finds_unused: bool = False
@@ -25,6 +26,10 @@ class Wrapper:
     @property
     def place(self) -> Place | None:
         return innermost(self.born)
+
+    def plainly(self, names: str) -> str:
+        """Where a framework built the wrapper, the user knows only the model inside it."""
+        return names.replace(f"{self.layer.kind}.module", self.model_kind)
 
 
 @dataclass(eq=False, slots=True)

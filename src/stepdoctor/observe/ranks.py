@@ -27,6 +27,7 @@ from stepdoctor.patching.patches import never_compile
 
 _PART = "ranks"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_state"
+_LOST_PEER = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)|ncclRemoteError")
 _AWAITED = re.compile(r"indices which did not receive grad for rank \d+:([\d ]+)")
 
 
@@ -48,6 +49,8 @@ class Ranks:
 
     def examine(self, error: BaseException, crash: Crash) -> None:
         """Fill in `crash.replicas`."""
+        if _LOST_PEER.search(crash.message):  # The fault is in the rank that left.
+            crash.in_torch, crash.call = False, None
         if self._failure and self._failure[0] in (id(error), id(error.__context__)):
             crash.replicas = self._failure[1]
 
@@ -57,6 +60,7 @@ class Ranks:
     def _follow_ddp(self, wrapper: DistributedDataParallel, born: Stack) -> Replica:
         model, ignored = wrapper.module, set(wrapper.parameters_to_ignore)
         record, subject = self._describe(wrapper, wrapper.process_group, born)
+        record.model_kind = type(model).__name__
         record.finds_unused = wrapper.find_unused_parameters
         record.classes = frozenset(c.__name__ for m in model.modules() for c in type(m).__mro__)
         record.reduced = [

@@ -37,6 +37,7 @@ from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import count, names
 
 _SEARCH = "pass `find_unused_parameters=True` to DistributedDataParallel"
+_IN_LIGHTNING = "give the Trainer `strategy=DDPStrategy(find_unused_parameters=True)`"
 
 
 class UnusedParameter(Rule):
@@ -62,13 +63,13 @@ class UnusedParameter(Rule):
         yield Diagnosis(
             "error",
             place or wrapper.place or crash.place,
-            f"DistributedDataParallel gets no gradient for {names(state.awaited)}",
+            f"DistributedDataParallel gets no gradient for {wrapper.plainly(names(state.awaited))}",
             label,
             [
                 f"{len(state.awaited)} of its {count(len(wrapper.reduced), 'parameter')} went"
                 f" unused in rank {wrapper.rank}, so the ranks' gradients were not averaged"
             ],
-            fix,
+            wrapper.plainly(fix),
             [
                 (use.place if use else None, "used here"),
                 (wrapper.place, "expects a gradient for every parameter"),
@@ -79,11 +80,12 @@ class UnusedParameter(Rule):
 
     def _cause(self, state: ReplicaState) -> tuple[Place | None, str, str]:
         weight = state.awaited[0]
+        search = _IN_LIGHTNING if "LightningModule" in state.wrapper.classes else _SEARCH
         owner = weight.layer if _is_whole_layer(weight, state) and weight.layer else weight
         is_seen = weight.layer is not None and bool(weight.layer.born) and not weight.layer.copied
         built = owner.place if is_seen else state.assigned_at
         if weight.frozen_at or not weight.trainable:
-            fix = f"freeze it before wrapping the model, wrap it again afterwards, or {_SEARCH}"
+            fix = f"freeze it before wrapping the model, wrap it again afterwards, or {search}"
             return weight.frozen_at or built, "frozen after the model was wrapped", fix
         root = self._backward and self._backward.root
         for cut in cuts_behind(root) if root else ():
@@ -95,12 +97,12 @@ class UnusedParameter(Rule):
             fix = "use every output of `forward` in the loss, or detach those that it leaves out"
             return built, "its output is returned, and the loss leaves it out", fix
         if weight.steps_with_gradient:
-            return built, "used in some steps, and not in this one", _SEARCH
+            return built, "used in some steps, and not in this one", search
         drop = f"delete `{owner.name}`, or freeze it before wrapping"
         if self._use_of(weight):
             fix = f"add its output to the loss, {drop}"
             return built, "its output does not reach the loss", fix
-        return built, "built, and not used", f"{drop}; if only some steps use it, {_SEARCH}"
+        return built, "built, and not used", f"{drop}; if only some steps use it, {search}"
 
     def _use_of(self, weight: Weight) -> Value | None:
         values = (value for trace in reversed(self._traces) for value in trace.values)

@@ -162,7 +162,7 @@ def _drifted(history: _History) -> Diagnosis:
         fix = "run the last forward and backward before each update outside `no_sync()`"
     elif late:
         place = (late[0].layer or late[0]).place
-        message = f"DistributedDataParallel does not sync {names(late)}"
+        message = f"DistributedDataParallel does not sync {first.wrapper.plainly(names(late))}"
         label = "added or unfrozen after the model was wrapped"
         fix = "wrap the model once its layers are final, and again after unfreezing any"
     else:
@@ -183,5 +183,6 @@ def _measured(history: _History) -> str:
     low, high = sorted((wrapper.rank, wrapper.peer))
     return (
         f"after {count(compared.updates, 'update')}, ranks {low} and {high} differ in"
-        f" {names(gaps)}, by up to {number(max(gaps.values()))} in a sample of elements"
+        f" {wrapper.plainly(names(gaps))}, by up to {number(max(gaps.values()))}"
+        " in a sample of elements"
     )
