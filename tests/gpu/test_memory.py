@@ -191,6 +191,17 @@ def test_the_peak_is_told_by_line():
     assert gpu.peak_by_line() == [(large, 400), (small, 80)]
 
 
+def test_a_replicas_bytes_belong_to_the_line_that_waits_for_it():
+    with stepdoctor.virtual_gpu("2x1MiB") as gpu:
+        model = nn.DataParallel(nn.Tanh())
+        line = next_line()
+        model(torch.ones(2, 10))
+    assert [(each.operation, each.line) for each in gpu.ledger.at_peak(1)] == [
+        ("_to_copy", line),
+        ("tanh", line),
+    ]
+
+
 def test_a_shortage_records_what_was_alive():
     with stepdoctor.virtual_gpu("1000B") as gpu:
         line = next_line()

@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepdoctor
+from stepdoctor.gpu import interception
 
 
 def assert_same_on_both(train):
@@ -73,6 +74,19 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(name):
     assert_same_on_both(partial(fit, mlp, (3, 4), OPTIMIZERS[name]))
+
+
+def test_gradients_use_the_formulas_of_a_plain_run():
+    if not interception._claim_key():
+        pytest.skip("this torch has no dispatch key to spare")
+
+    def train(device):
+        model = nn.Linear(8, 8).to(device)
+        (model.bias.prod() * 1e9 + torch.linalg.svdvals(model.weight).sum()).backward()
+        optim.SGD(model.parameters(), lr=1).step()
+        return model
+
+    assert_same_on_both(train)
 
 
 def test_a_training_by_mode(by_mode):

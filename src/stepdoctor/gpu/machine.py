@@ -104,6 +104,8 @@ class CallState:
 class _ThreadState(threading.local):
     call: CallState | None = None
     current_device = 0
+    started_from: tuple[Call, ...] = ()
+    """For a replica's thread, the user's calls that wait for it."""
 
 
 class Machine:
@@ -182,9 +184,9 @@ class Machine:
     def _stack(self) -> tuple[Call, ...]:
         call = self.thread.call
         if call is None:
-            return user_frames()
+            return user_frames() + self.thread.started_from
         if call.stack is None:
-            call.stack = user_frames()
+            call.stack = user_frames() + self.thread.started_from
         return call.stack
 
     def require_room(self, device: int, nbytes: int, operation: str) -> None:

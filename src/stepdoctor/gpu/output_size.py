@@ -66,8 +66,8 @@ def _convolution_bound(args: Any) -> float:
     if is_transposed:
         return _rough_bound(args)
     widest = 2 * max(padding, default=0)
-    batch, _, *sides = image.shape
-    return math.prod([side + widest for side in sides], start=batch * len(weight) * _WIDEST_ELEMENT)
+    positions: int = math.prod(side + widest for side in image.shape[2:])
+    return len(image) * len(weight) * positions * _WIDEST_ELEMENT
 
 
 def _broadcast_bound(args: Any) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel, comm
 from stepdoctor.gpu.machine import CallState, Machine
 from stepdoctor.gpu.stand_ins import answer
 from stepdoctor.patching import Patches
+from stepdoctor.patching.frames import Call, user_frames
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[Any]) -> list[Tensor]:
@@ -68,12 +70,19 @@ def _reduce_add_coalesced(
 
 
 def install(machine: Machine, patches: Patches) -> None:
-    def start(original: Any, thread: threading.Thread) -> None:
-        home = getattr(getattr(thread, "_target", None), "__module__", None)
+    def run_replica(started_from: tuple[Call, ...], worker: Any, /, *args: Any) -> None:
+        machine.thread.started_from = started_from
+        worker(*args)
+
+    def start(original: Any, thread: Any) -> None:
+        worker = getattr(thread, "_target", None)
+        if getattr(worker, "__module__", None) != "torch.nn.parallel.parallel_apply":
+            original(thread)
+            return
+        thread._target = partial(run_replica, user_frames(), worker)
         original(thread)
         # Replicas share one generator: run at once, they would draw in another order each time.
-        if home == "torch.nn.parallel.parallel_apply":
-            thread.join()
+        thread.join()
 
     def with_buckets_on_device(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = CallState(machine.device_of(next(model.parameters())))

@@ -10,12 +10,12 @@ from stepdoctor.patching.frames import STAND_IN, is_own
 
 
 def _caller_of(frame: FrameType) -> FrameType:
-    while frame.f_back is not None:
+    while (outer := frame.f_back) is not None:
         if frame.f_code.co_name == "handle_torch_function":
             # The function that asked for it has been called again, further in.
-            frame = frame.f_back.f_back or frame.f_back
+            frame = outer.f_back or outer
         elif is_own(frame.f_code):
-            frame = frame.f_back
+            frame = outer
         else:
             break
     return frame
