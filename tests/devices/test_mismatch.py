@@ -166,7 +166,7 @@ CASES = {
                 return a + self.table[0, : len(a)]
         nn.Sequential(Positions(), model).cuda()(x.cuda())
     """),
-    "an attribute first used late": ("left-out-of-move", "register_buffer", LATE + textwrap.dedent("""
+    "attribute used late": ("left-out-of-move", "register_buffer", LATE + textwrap.dedent("""
         class Shift(nn.Module):
             def __init__(self):
                 super().__init__()

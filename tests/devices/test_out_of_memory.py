@@ -136,7 +136,7 @@ CASES = {
     """),
     "a loader's batch": (
         "oom-batch-too-large",
-        ["1,024 rows", "SplitBackward(net)", "cost = backward(lambda a, b: criterion(net(a), b), a, b)"],
+        ["SplitBackward(net)", "cost = backward(lambda a, b: criterion(net(a), b), a, b)"],
         """
         BATCH = 1024  # found here
         net, criterion = model, nn.CrossEntropyLoss()
@@ -239,7 +239,8 @@ def test_the_peak_is_reported_by_line():
 
 def test_a_cpu_run_reports_what_was_saved_for_backward():
     script = """
-        wide = model(x).repeat(1, 256).exp()  # found here
+        scores = model(x).repeat(1, 256)
+        wide = scores.exp()  # found here
         update(wide.mean())
     """
     outcome = run_watched(script)

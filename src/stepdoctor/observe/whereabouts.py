@@ -31,7 +31,7 @@ class Whereabouts:
         self._storages = {storage_id(tensor) for tensor in self._live} - {None}
 
     def _failing_tensors(self) -> list[Tensor]:
-        """The failing call's; or, if its source does not tell, those of the nearest library frame."""
+        """The failing call's; or, if its source does not tell, the nearest library frame's."""
         if not self._frames:
             return []
         last = self._frames[-1]

@@ -75,7 +75,7 @@ def store_into(name: str, near: Iterable[Place | None], made_at: Place | None) -
         for place in statements_near(near)
         if (parts := stored_in(place.statement)) and not _is_plain_number(parts[1])
     ]
-    given = {ast.unparse(name) for name in assigned_by(made_at and made_at.statement)}
+    given = {ast.unparse(name) for name in assigned_by(made_at.statement if made_at else None)}
 
     def takes_those(place: Place, item: ast.expr) -> bool:
         is_there = made_at is not None and place.statement is made_at.statement
@@ -99,7 +99,7 @@ def carried_over(name: str, near: Iterable[Place | None]) -> Place | None:
     for place in statements_near(near):
         match place.node:
             case ast.AugAssign(target, _, value) if not _is_plain_number(value):
-                targets = [target]
+                targets: list[ast.expr] = [target]
             case ast.Assign(_, value) as statement if name in words_in(value):
                 targets = assigned_by(statement)
             case _:

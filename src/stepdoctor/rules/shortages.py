@@ -1,4 +1,4 @@
-"""Decides which one thing an out-of-memory error is put down to, and words what all have in common."""
+"""Decides what an out-of-memory error is put down to, and words what all causes share."""
 
 import ast
 import re
@@ -127,7 +127,7 @@ def _comprehension(crash: Crash, shortage: Shortage) -> Place | None:
     for place in outside:
         for node in ast.walk(place.statement or ast.Pass()):
             is_collecting = isinstance(node, ast.ListComp | ast.DictComp | ast.GeneratorExp)
-            if is_collecting and place.node in ast.walk(node):
+            if is_collecting and any(part is place.node for part in ast.walk(node)):
                 return place
     return None
 

@@ -27,13 +27,14 @@ def split_backward_for(crash: Crash, shortage: Shortage) -> str:
             call = f"{name} = backward({function}, {rows})"
             break
     return (
-        f"make `backward = stepdoctor.SplitBackward({model}{scaler and f', scaler={scaler}'})` once, "
+        "make `backward = "
+        f"stepdoctor.SplitBackward({model}{scaler and f', scaler={scaler}'})` once, "
         f"and replace the forward and backward calls with `{call}`"
     )
 
 
 def _loss_of(running: Place) -> tuple[str, ast.expr, str] | None:
-    """The loss's name, its whole expression and its scaler, in the loop or function that is running."""
+    """The loss's name, whole expression and scaler, in the loop or function that is running."""
     block = loop_around(running) or running.scope
     first, last = (block.lineno, block.end_lineno or 0) if block else (0, len(running.source.lines))
     statements = [

@@ -28,7 +28,7 @@ def origin_in_source(stray: Stray) -> Place | None:
 
 
 def _makers(scope: Scope, own: list[str], stray: Stray) -> Iterator[Place]:
-    """Statements that could have made it, nearest first. A `for` statement stands for its loader."""
+    """Statements that could have made it, nearest first. A `for` stands for its loader."""
     start = scope.place
     if start.node and not own and _is_maker(start.node):
         yield start
@@ -50,7 +50,7 @@ def _makers(scope: Scope, own: list[str], stray: Stray) -> Iterator[Place]:
 
 
 def _sources_of(name: str, user: Place) -> list[tuple[Place, ast.expr]]:
-    """What is assigned to a name, or returned by a function of that name. The latest comes first."""
+    """What is assigned to a name, or returned by a function of that name, latest first."""
     found = []
     for node in user.source.statements:
         if isinstance(node, ast.FunctionDef) and node.name == name.removeprefix("self."):

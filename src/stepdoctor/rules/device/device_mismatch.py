@@ -54,7 +54,7 @@ def _diagnose(crash: Crash, stray: Stray) -> Diagnosis:
     origin = chain[-1] if chain else None
     doubt = ""
     if origin is None or stray.is_untraced:
-        place = origin_in_source(stray) or (origin and defined_at(origin))
+        place = origin_in_source(stray) or (defined_at(origin) if origin else None)
         if crash.usual or crash.step > 2:
             doubt = f"this line was read from the source; to be sure, use {rerun(crash.step)}"
     else:

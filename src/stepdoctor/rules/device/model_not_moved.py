@@ -80,5 +80,5 @@ class ModelNotMoved(Rule):
             label,
             f"{weight.name} is on {stray.device}",
             fix,
-            (earlier and earlier.place, "the model is moved here"),
+            (earlier.place if earlier else None, "the model is moved here"),
         )

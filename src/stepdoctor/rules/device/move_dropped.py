@@ -91,7 +91,7 @@ def _moved_by(statement: ast.stmt | None) -> ast.expr | None:
 
 
 def _in_source(stray: Stray) -> Iterator[Place]:
-    """For a move that the trace missed: one whose tensor is the stray, or is in the failing line."""
+    """Moves that the trace missed, whose tensor is the stray or is in the failing line."""
     for scope in stray.state.scopes:
         for place in scope.place.nearby(lambda statement: _moved_by(statement) is not None):
             for name in names_in(_moved_by(place.statement)):

@@ -56,5 +56,8 @@ class OptimizerStateLeftBehind(Rule):
             label,
             [f"{optimizer.kind}'s `{state.key}` does not follow its parameter to another device"],
             fix,
-            [(moved and moved.place, "the model is moved here"), (crash.place, "fails here")],
+            [
+                (moved.place if moved else None, "the model is moved here"),
+                (crash.place, "fails here"),
+            ],
         )

@@ -56,7 +56,10 @@ class OomBatchTooLarge(Rule):
         elif "SplitBackward" in crash.message:
             fix = "shorten or shrink each sample, use `torch.autocast`, or checkpoint activations"
         else:
-            fix = f"lower the batch size, or keep its gradient and run it in pieces: {split_backward_for(crash, shortage)}"
+            fix = (
+                "lower the batch size, or keep its gradient and run it in pieces: "
+                f"{split_backward_for(crash, shortage)}"
+            )
         beside_model = size(shortage.used - shortage.model_bytes)
         yield diagnosis(
             crash,
@@ -65,7 +68,8 @@ class OomBatchTooLarge(Rule):
             f"a batch{f' of {rows:,} rows' if rows else ''} is too large for this GPU",
             "sets the batch size" if place else "runs the whole batch at once",
             [
-                f"the batch and its activations had reached {beside_model} in the {shortage.phase} phase",
+                f"the batch and its activations had reached {beside_model} in the "
+                f"{shortage.phase} phase",
                 "earlier steps fitted, so this batch may be larger or longer than theirs"
                 * (crash.step >= 2),
             ],

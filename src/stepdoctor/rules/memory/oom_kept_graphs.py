@@ -22,7 +22,8 @@ Run with `--gpu 64KiB`.
 
 ## Lookalikes
 
-A sum of losses for one later backward call is correct. It is named only if it is what filled the card.
+A sum of losses for one later backward call is correct. It is named only if it is what filled the
+card.
 """
 
 import ast

@@ -25,7 +25,8 @@ Run with `--gpu 64KiB`.
 
 ## Lookalikes
 
-A list inside a forward pass, such as skip connections, is part of the batch's cost and is not blamed.
+A list inside a forward pass, such as skip connections, is part of the batch's cost and is not
+blamed.
 """
 
 from stepdoctor.facts import Crash
@@ -60,14 +61,15 @@ class OomKeptOutputs(Rule):
             )
             is_views = holder.visible_bytes < holder.own_bytes / 2
             evidence = [
-                f"it holds {count(holder.items, 'item')}; the largest tensor has shape {holder.shape}"
+                f"it holds {count(holder.items, 'item')}; the largest tensor has shape "
+                f"{holder.shape}"
                 if holder.kind == "collection"
                 else f"it has reached shape {holder.shape}",
                 f"they are views of {size(holder.visible_bytes)}, and each keeps the whole tensor "
                 "that it was cut from, unless you `.clone()` it" * is_views,
                 f"their graphs hold {size(holder.graph_bytes)} of that" * bool(holder.graph_bytes),
             ]
-        made = [(holder and holder.made_at, "made here")]
+        made = [(holder.made_at if holder else None, "made here")]
         yield diagnosis(
             crash, shortage, cause.place, message, "kept on the GPU", evidence, fix, made
         )

@@ -48,7 +48,8 @@ class OomLargeTensor(Rule):
         fix = (
             "keep it on the CPU, and move one batch at a time"
             if is_data
-            else "compute it in chunks or for a smaller batch, or use a form that does not broadcast "
+            else "compute it in chunks or for a smaller batch, or use a form that does "
+            "not broadcast "
             "all pairs, such as `torch.cdist` or a matrix product"
         )
         yield diagnosis(crash, cause.shortage, cause.place, message, "made here", [evidence], fix)

@@ -60,5 +60,5 @@ class OomModelTooLarge(Rule):
             "built here",
             [evidence],
             fix,
-            [(optimizer and optimizer.place, "keeps state for each weight")],
+            [(optimizer.place if optimizer else None, "keeps state for each weight")],
         )
