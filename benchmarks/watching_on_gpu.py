@@ -32,6 +32,7 @@ def resnet_50(tiny):
 
 def gpt_2(tiny):
     small = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 64}
+    small |= {"bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(use_cache=False, **(small if tiny else {})))
     tokens = torch.randint(model.config.vocab_size, (2, 8) if tiny else (8, 512), device="cuda")
     return model, lambda: model(tokens, labels=tokens).loss
@@ -79,7 +80,8 @@ def main():
             step = statistics.median(plain for plain, _ in rounds)
             ratio = statistics.median(watched / plain for plain, watched in rounds)
             print(
-                f"{build.__name__:10} {step * 1000:7.1f} ms   watched {ratio:.3f}x   target {TARGET}"
+                f"{build.__name__:10} {step * 1000:7.1f} ms   watched {ratio:.3f}x   "
+                f"target {TARGET}"
             )
 
 

@@ -1,5 +1,6 @@
 """A device mismatch is told at the line that caused it."""
 
+import sys
 import textwrap
 
 import pytest
@@ -296,3 +297,16 @@ def test_a_clash_of_dtypes_on_one_card_is_no_mismatch():
         nn.Conv1d(32, 2, 1).cuda()(a)
     """
     assert_finds("dtype-mismatch", script, gpu="t4")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs forked workers")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_sample_that_is_moved_in_a_worker():
+    script = """
+        class Rows(TensorDataset):
+            def __getitem__(self, index):
+                return x[index].cuda()  # found here
+        model.cuda()
+        next(iter(DataLoader(Rows(x), num_workers=1, multiprocessing_context="fork")))
+    """
+    assert_finds("cuda-in-loader", script, "num_workers", gpu="t4")

@@ -1,7 +1,7 @@
 """What CUDA's kernels assert of their indices and probabilities.
 
-A call that torch refuses on the host, for its shapes, dtypes or devices, has no bounds here: torch's
-own error must come through.
+A call that torch refuses on the host, for its shapes, dtypes or devices, has no bounds here:
+torch's own error must come through.
 """
 
 from collections.abc import Callable

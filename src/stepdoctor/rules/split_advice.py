@@ -17,11 +17,7 @@ def split_backward_for(crash: Crash, shortage: Shortage) -> str:
     for scope in crash.devices.scopes if crash.devices else ():
         if (found := _loss_of(scope.place)) and (batch := _batch_in(found[1], scope, shortage)):
             name, expression, scaler = found
-            match scope.place.node:
-                case ast.Call(ast.Name() | ast.Attribute() as callee) if (
-                    scope.place == shortage.forward_at
-                ):
-                    model = ast.unparse(callee)
+            model = _first_to_take(batch[0], expression) or model
             text, rows = ast.unparse(expression), ", ".join(batch)
             function = f"lambda {rows}: {text}" if len(text) <= _LONGEST else "loss_fn"
             call = f"{name} = backward({function}, {rows})"
@@ -90,3 +86,15 @@ def _batch_in(expression: ast.expr, scope: Scope, shortage: Shortage) -> list[st
     }
     rows = shortage.rows if shortage.rows in data.values() else max(data.values(), default=0)
     return [name for name, length in data.items() if length == rows]
+
+
+def _first_to_take(data: str, expression: ast.expr) -> str | None:
+    """The model as this function names it: the one thing that is called on the data."""
+    callees = {
+        node.func.id
+        for node in ast.walk(expression)
+        if isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and data in map(ast.unparse, node.args[:1])
+    }
+    return callees.pop() if len(callees) == 1 else None

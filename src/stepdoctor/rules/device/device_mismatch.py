@@ -7,7 +7,8 @@ moved, a `.cpu()`, a checkpoint loaded to the CPU, or a move to another card.
 
 ## Why it matters
 
-torch names the two devices and the line where they meet. The stray tensor is usually made elsewhere.
+torch names the two devices and the line where they meet. The stray tensor is usually made
+elsewhere.
 
 ## Example
 

@@ -23,8 +23,8 @@ A stand-in for the error, which only a real card raises. Run with `--gpu t4`.
 
 ## Lookalikes
 
-Class labels, embeddings and `binary_cross_entropy` are checked in every step, and so are no suspects
-unless they ran in compiled code.
+Class labels, embeddings and `binary_cross_entropy` are checked in every step, and so are no
+suspects unless they ran in compiled code.
 """
 
 import re
@@ -78,8 +78,8 @@ class DeviceSideAssert(Rule):
             else "reported here; the kernel was launched earlier",
             [f"suspect at {line(s.place)}: {s.description}" for s in suspects]
             or ["no traced call indexes with a tensor: suspect compiled code and custom kernels"],
-            f"run `{command}`, without `torch.compile`: it checks each index before its kernel, and "
-            "names the value and the limit. A notebook's kernel must be restarted",
+            f"run `{command}`, without `torch.compile`: it checks each index before "
+            "its kernel, and names the value and the limit. A notebook's kernel must be restarted",
             [*((s.place, "a suspect") for s in suspects), (crash.place, "reported here")],
         )
 

@@ -56,9 +56,11 @@ class LeftOutOfMove(Rule):
                     crash,
                     stray,
                     assignment_to(name, hidden.place) or hidden.place,
-                    f"`{name}` is a plain {hidden.container}, so moving the model left what it holds on {stray.device}",
+                    f"`{name}` is a plain {hidden.container}, so moving the model left what "
+                    f"it holds on {stray.device}",
                     "not registered",
-                    f"{weight.name} is not among the model's parameters, so no optimizer gets it either",
+                    f"{weight.name} is not among the model's parameters, so no optimizer "
+                    "gets it either",
                     f"make `{name}` an `{proper}`",
                     (hidden.place, "built here"),
                 )
@@ -71,12 +73,16 @@ class LeftOutOfMove(Rule):
             else:
                 fix = f'register it, with `self.register_buffer("{name}", ...)`'
             if place and place.scope and place.scope.name != "__init__":
-                fix = f"make it with `device={device_expression(crash, stray)}`, or {fix} in `__init__`"
+                fix = (
+                    f"make it with `device={device_expression(crash, stray)}`, or {fix} in "
+                    "`__init__`"
+                )
             yield diagnosis(
                 crash,
                 stray,
                 place,
-                f"`{attribute.layer.name}.{name}` is a plain attribute, so it stays on {stray.device}",
+                f"`{attribute.layer.name}.{name}` is a plain attribute, so it stays on "
+                f"{stray.device}",
                 "neither parameter nor buffer",
                 "a module's `to` moves only its parameters and buffers",
                 fix,

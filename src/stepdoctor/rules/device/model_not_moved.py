@@ -53,13 +53,19 @@ class ModelNotMoved(Rule):
         if last and last.device == stray.device:
             moved = [layer for layer in ancestry if moves.get(layer) == last][-1]
             place, label = last.place, f"moves it to {stray.device}"
-            message = f"`{moved.name}` was moved to {stray.device}, in place, and its input is on {stray.wanted}"
+            message = (
+                f"`{moved.name}` was moved to {stray.device}, in place, and its input "
+                f"is on {stray.wanted}"
+            )
             fix = f"move it back with {move_it}; to save it, `state_dict()` needs no move"
         elif last:
             place, label = innermost(weight.born), f"on {stray.device} from here"
             message = f"`{weight.name}` was replaced after its model had been moved"
             is_loaded = weight.layer.loaded or bool(place and re.search(r"\bload", place.code))
-            fix = f"{'load it with `map_location`, or ' * is_loaded}move the model with {move_it} afterwards"
+            fix = (
+                f"{'load it with `map_location`, or ' * is_loaded}move the model with "
+                f"{move_it} afterwards"
+            )
         elif part.born_in:
             place, label = part.place, "built anew in every call"
             message = f"a `{part.kind}` is built in `forward`, and so on {stray.device}"

@@ -6,7 +6,8 @@ A statement that moves a tensor and keeps nothing, where that tensor later meets
 
 ## Why it matters
 
-A module moves in place. A tensor does not: the call returns a copy, and the original stays where it was.
+A module moves in place. A tensor does not: the call returns a copy, and the original stays where it
+was.
 
 ## Example
 

@@ -42,17 +42,24 @@ class OptimizerStateLeftBehind(Rule):
         optimizer, loaded, moved = state.optimizer, state.loaded, state.moved
         if loaded and moved and loaded.order < moved.order:
             place, label = loaded.place, "loaded before the model is moved"
-            fix = f"move the model to its device first, and call `{optimizer.name}.load_state_dict` after that"
+            fix = (
+                "move the model to its device first, and call "
+                f"`{optimizer.name}.load_state_dict` after that"
+            )
         elif moved and not optimizer.steps:
             place, label = optimizer.place, "makes its state before the model is moved"
             fix = f"move the model to its device first, and build `{optimizer.name}` after that"
         else:
             place, label = moved.place if moved else optimizer.place, "leaves the state behind"
-            fix = f"after moving the model, call `{optimizer.name}.load_state_dict({optimizer.name}.state_dict())`"
+            fix = (
+                "after moving the model, call "
+                f"`{optimizer.name}.load_state_dict({optimizer.name}.state_dict())`"
+            )
         yield Diagnosis(
             "error",
             place or crash.place,
-            f"the optimizer's state is on {state.device}, and its parameters are on {state.parameter_device}",
+            f"the optimizer's state is on {state.device}, and its parameters are on "
+            f"{state.parameter_device}",
             label,
             [f"{optimizer.kind}'s `{state.key}` does not follow its parameter to another device"],
             fix,
