@@ -47,6 +47,32 @@ for epoch in range({number}):
 """
 
 
+def language_model(wrap):
+    """Rules may probe its graph in one rank alone, which must start no collective."""
+    return f"""
+from torch.distributed.fsdp import fully_shard
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(12, 8), nn.Linear(8, 12)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1])
+        return self.head(self.block(self.embed(tokens), mask))
+
+model, mesh = Net(), dist.init_device_mesh("cpu", (2,))
+{wrap}
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+torch.manual_seed(rank)
+for step in range(6):
+    tokens = torch.randint(12, (4, 9))
+    labels = tokens[:, 1:] if rank else tokens[:, 1:] * 0 + step
+    update(F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), labels.flatten()))
+"""
+
+
 # Name -> rule, words that the finding has, script.
 FAULTS = {
     "an output left out of the loss": (
@@ -405,6 +431,10 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 for step in range(20):
     update(F.mse_loss(model(mine[0]), mine[0][:, :1]))
 """,
+    "a language model under FSDP2": language_model(
+        "fully_shard(model.block, mesh=mesh), fully_shard(model, mesh=mesh)"
+    ),
+    "a language model with a static graph": language_model("model = DDP(model, static_graph=True)"),
     "a sharded optimizer": """
 from torch.distributed.optim import ZeroRedundancyOptimizer
 model = DDP(model, gradient_as_bucket_view=True)
