@@ -124,6 +124,22 @@ CASES = {
                 fit(rows // 2)  # found here
         fit(4)
     """),
+    "a retry that gives up in its own words": ("oom-kept-traceback", ["except"], """
+        def fit(rows):
+            try:
+                update(model(x.repeat(rows, 1)).sum())
+            except torch.OutOfMemoryError:
+                if rows == 1:
+                    raise ValueError("nothing fits")
+                fit(rows // 2)  # found here
+        fit(4)
+    """),
+    "a first update, beside a small list": ("oom-model-too-large", ["AdamW"], """
+        big = nn.Sequential(nn.Linear(8, 200), nn.Linear(200, 320)).cuda()  # found here
+        del model
+        optimizer = torch.optim.AdamW(big.parameters())
+        update(big(x[:4]).sum())
+    """),
     "a saved exception": ("oom-kept-traceback", ["`errors`", "str(error)"], """
         def attempt(rows):
             update(model(x.repeat(rows, 1)).sum())

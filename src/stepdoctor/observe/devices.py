@@ -1,5 +1,6 @@
 """Observes devices and their memory."""
 
+import ast
 import re
 import shlex
 import sys
@@ -110,7 +111,8 @@ class Devices:
 
     def examine(self, error: BaseException, crash: Crash) -> None:
         """Fill in `crash.devices`."""
-        shortage = shortage_behind(error)
+        statement = crash.place.statement if crash.place else None
+        shortage = shortage_behind(error, is_scripts_own=isinstance(statement, ast.Raise))
         if shortage is None and not _ABOUT_DEVICES.search(crash.message):
             return
         state = crash.devices = DeviceState(shlex.join(sys.argv))

@@ -34,17 +34,12 @@ Sizes = dict[int, int]
 """Bytes by the identity of their storage."""
 
 
-def shortage_behind(error: BaseException | None) -> BaseException | None:
-    """The out-of-memory error that this one is, or was raised in answer to."""
-    for _ in range(8):
-        if (
-            error is None
-            or isinstance(error, torch.OutOfMemoryError)
-            or _MESSAGE.search(str(error))
-        ):
-            return error
-        gives_up = isinstance(error, RuntimeError | MemoryError) and "memory" in str(error).lower()
-        error = error.__cause__ or (error.__context__ if gives_up else None)
+def shortage_behind(error: BaseException, *, is_scripts_own: bool) -> BaseException | None:
+    """The out-of-memory error that this one is, or that the script raised it in answer to."""
+    candidates = (error, error.__cause__, error.__context__ if is_scripts_own else None)
+    for each in candidates:
+        if each and (isinstance(each, torch.OutOfMemoryError) or _MESSAGE.search(str(each))):
+            return each
     return None
 
 

@@ -43,9 +43,12 @@ def cause_of(crash: Crash) -> Cause | None:
     shortage = crash.devices.shortage if crash.devices else None
     if shortage is None:
         return None
-    if kept := _kept(crash, shortage):
+    is_models = training_needs(shortage) >= _MODELS_SHARE * room(shortage)
+    # Beside a model that has never fitted, whatever else there is would look large.
+    negligible = room(shortage) / (8 if is_models and crash.step < 2 else 50)
+    if kept := _kept(crash, shortage, negligible):
         return kept
-    if shortage.phase == "move" or training_needs(shortage) >= _MODELS_SHARE * room(shortage):
+    if shortage.phase == "move" or is_models:
         return Cause("model", shortage)
     beside_model = shortage.used - shortage.model_bytes + shortage.asked
     if is_evaluating(crash, shortage) and shortage.graphs >= _LARGE_SHARE * beside_model / 2:
@@ -77,12 +80,12 @@ def is_evaluating(crash: Crash, shortage: Shortage) -> bool:
     return not shortage.is_training
 
 
-def _kept(crash: Crash, shortage: Shortage) -> Cause | None:
+def _kept(crash: Crash, shortage: Shortage, negligible: float) -> Cause | None:
     beside_model = max(1, shortage.used - shortage.model_bytes)
     for holder in sorted(shortage.holders, key=lambda holder: -holder.nbytes):
         has_grown = crash.step >= 2 and holder.items >= 3
         least = _GROWING_SHARE if has_grown else _LARGE_SHARE
-        is_slight = holder.nbytes < least * beside_model or holder.nbytes < room(shortage) / 50
+        is_slight = holder.nbytes < max(least * beside_model, negligible)
         if (
             not is_slight
             and not holder.in_forward
