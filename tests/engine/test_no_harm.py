@@ -241,3 +241,15 @@ def test_torchs_warnings_name_the_users_line():
         places.append([(warning.filename[:5], warning.lineno) for warning in caught])
     assert places[0] == places[1]
     assert [file for file, _ in places[0]] == ["<cell"] * 2
+
+
+def test_nested_watches_both_see_the_fault_and_leave_nothing():
+    before = torch.from_numpy, torch.overrides.has_torch_function
+    with stepdoctor.watch(trace_at="all") as outer:
+        inner = run_watched(
+            "for _ in range(9):\n    update(F.cross_entropy(model(x).softmax(1), y))"
+        )
+    for report in (outer, inner.report):
+        assert [finding.rule for finding in report.findings] == ["wrong-loss-input"]
+        assert (report.steps, report.disabled) == (9, [])
+    assert (torch.from_numpy, torch.overrides.has_torch_function) == before

@@ -29,9 +29,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     broken = []
-    for target, anchor in re.findall(
-        r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")
-    ):
+    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text("utf-8"))
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", prose):
         file = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.M) if file.is_file() else []
         anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

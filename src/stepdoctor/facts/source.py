@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +20,8 @@ class Source:
     def nodes(self) -> list[ast.stmt | ast.expr]:
         """Every statement and expression, outer ones first."""
         try:
-            tree = ast.parse("".join(self.lines))
+            with warnings.catch_warnings(action="ignore"):  # Python has given them already.
+                tree = ast.parse("".join(self.lines))
         except SyntaxError:  # A notebook cell may hold magics.
             return []
         return [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]

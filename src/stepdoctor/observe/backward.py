@@ -30,7 +30,9 @@ from stepdoctor.patching.patches import never_compile
 
 _PART = "backward"
 _LONGEST_BACKLOG = 256
-_MOST_HOOKED_NODES = 10_000
+_FEW_NODES = 500
+"""Up to this size a traced graph has every node hooked; above it, only on suspicion."""
+_MOST_HOOKED_NODES = 20_000
 
 
 @dataclass(slots=True)
@@ -100,8 +102,9 @@ class Backwards:
                 return original(*args, **kwargs)
         self._is_running = True
         scene.pauses += 1
-        call = scene.run(_PART, self._before, args, kwargs, form)
+        call = None
         try:
+            call = scene.run(_PART, self._before, args, kwargs, form)
             result = original(*args, **kwargs)
         except Exception as error:
             if call is not None:
@@ -164,7 +167,7 @@ class Backwards:
             self._inspect(call)
         if roots[0].grad_fn is not None and not self._bad_numbers.is_spoilt:
             form = id(event.place), next_node_number() - self.nodes_at_previous
-            suspects = self._hazards.find(roots[0], form)
+            suspects = self._hazards.find(roots[0], form, call.graph)
             if suspects and call.flow is None:
                 self._hook_hazards(call, suspects, is_on_device)
             is_plain = event.loss is not None and not (
@@ -228,7 +231,10 @@ class Backwards:
             self.graph = graph
             scene.audience.tell("loss", event)
             self.graph = None
-        if len(graph.edges) <= _MOST_HOOKED_NODES and not measures.is_capturing():
+        has_suspect = any(weight.gradient == 0 for weight in event.reached)
+        is_needed = has_suspect or scene.schedule.is_asked_for(scene.step)
+        limit = _MOST_HOOKED_NODES if is_needed else _FEW_NODES
+        if len(graph.edges) <= limit and not measures.is_capturing():
             call.flow = self._new_flow(call)
             for node in graph.edges:
                 call.flow.hook(node, call.flow.look_closely)

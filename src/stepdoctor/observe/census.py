@@ -11,6 +11,7 @@ from stepdoctor.observe import measures
 from stepdoctor.observe.registry import Registry
 from stepdoctor.observe.weak import WeakTable
 
+_MOST_OPTIMIZERS = 32
 _PATIENCE = 256
 """For how many steps a gradient that stays missing or zero is looked at between inspections."""
 
@@ -41,6 +42,9 @@ class Census:
     def before_update(self, optimizer: Optimizer, tensors: list[Tensor], step: int) -> Gradients:
         """Tally the gradients that an update is about to use."""
         gradients = self.gradients(tensors)
+        self._silent.pop(optimizer, None)
+        if len(self._silent) >= _MOST_OPTIMIZERS:
+            del self._silent[next(iter(self._silent))]
         silent = self._silent[optimizer] = []
         for index, tensor in enumerate(tensors):
             weight = self._registry.weights.get(tensor)

@@ -107,7 +107,9 @@ class Hazards:
         self._routes: dict[Hashable, _Route] = {}
         self._ever_found = False
 
-    def find(self, root: Tensor, form: Hashable) -> list[tuple[Node, Position]]:
+    def find(
+        self, root: Tensor, form: Hashable, walked: Graph | None
+    ) -> list[tuple[Node, Position]]:
         """The hazards under `root`. Graphs of the same `form` are probably alike."""
         route = self._routes.get(form)
         is_full = len(self._routes) >= _MOST_ROUTES
@@ -115,7 +117,7 @@ class Hazards:
             return []  # A graph that is never the same twice, and has never had one.
         found = None if route is None else _follow(root.grad_fn, route)
         if found is None:
-            route = _plan(Graph([root]))
+            route = _plan(walked if walked and len(walked.roots) == 1 else Graph([root]))
             self._on_graph(route.kind)
             self._ever_found |= bool(route.hazards)
             if not is_full:

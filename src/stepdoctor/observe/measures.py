@@ -182,5 +182,6 @@ def measure_arguments(op: str, arguments: tuple[Any, ...], values: tuple[Any, ..
     for position, measure in _BY_CALL.get(op, ()):
         if position < len(values) and isinstance(values[position], Value):
             with quietly():
-                if (numbers := dense(arguments[position])) is not None:
+                numbers = dense(arguments[position])
+                if numbers is not None and _rows(numbers).numel() <= 2 * _MOST_COPIED:
                     values[position].measures.update(measure(numbers))

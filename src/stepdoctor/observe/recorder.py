@@ -27,10 +27,12 @@ WRITES = frozenset({"setitem", "set_data", "set_requires_grad", "set_grad"})
 _FROM_OUTSIDE = frozenset({"tensor", "as_tensor", "asarray", "from_numpy", "new_tensor"})
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "new", "resize"})
 _SWITCHES = ("requires_grad", "set_requires_grad")
+_SAME_NUMBERS = frozenset({"reshape", "flatten", "transpose", "permute", "squeeze", "unsqueeze"})
 _TAKE_ONLY_FORM = ("new_", "_like")
 
 _MOST_GENERATIONS = 3
 _MOST_OUTPUTS = 256
+_MOST_DIGESTS = 64
 _MOST_SITES = 20_000
 _DEEPEST_STACK = 8
 
@@ -53,6 +55,7 @@ class Recorder:
         self._first_nodes: list[tuple[int, int, Value]] = []
         self._nodes = deque([self._first_nodes], maxlen=2)
         self.trace = Trace(0, whole=True)
+        self._digests_left = _MOST_DIGESTS
         self.has_tensor_hooks = False
         self.on_clear: Callable[[Weight, Stack], None] | None = None
         self.latest_loss: Value | None = None
@@ -63,6 +66,7 @@ class Recorder:
     def begin(self, trace: Trace) -> None:
         self.trace = trace
         self._escape = self.latest_loss = None
+        self._digests_left = _MOST_DIGESTS
         self._nodes.append([])
 
     def call(
@@ -148,7 +152,7 @@ class Recorder:
         for index, tensor in enumerate(outputs):
             value = dataclasses.replace(call, output=index, measures={}) if index else call
             self._adopt(value, tensor)
-        if call.tracked:
+        if call.tracked and self._digests_left > 0:
             self._digest_data(args, call.args)
         if (last_node := next_node_number()) > first_node:
             self._nodes[-1].append((first_node, last_node, call))
@@ -168,7 +172,10 @@ class Recorder:
 
     def _adopt(self, value: Value, tensor: Tensor) -> None:
         before = self.values.get(tensor)
-        self.describe(value, tensor, measure=value.op not in _UNINITIALISED)
+        is_same_numbers = value.op in _SAME_NUMBERS and value.inputs[0].step == value.step
+        self.describe(value, tensor, measure=value.op not in _UNINITIALISED and not is_same_numbers)
+        if is_same_numbers:
+            value.low, value.high = value.inputs[0].low, value.inputs[0].high
         self.trace.values.append(value)
         if _is_weight(tensor):
             value.weight = self._registry.weight(tensor, before.stack if before else value.stack)
@@ -223,6 +230,7 @@ class Recorder:
             is_data = isinstance(value, Value) and not value.tracked and not value.weight
             if is_data and value.numel > 1 and "digest" not in value.measures:
                 value.measures["digest"] = measures.digest(tensor)
+                self._digests_left -= 1
 
     def describe(self, value: Value, tensor: Tensor, *, measure: bool = True) -> Value:
         value.shape, value.dtype = shape_of(tensor), dtype_name(tensor)

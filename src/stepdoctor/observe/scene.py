@@ -47,7 +47,7 @@ class Scene:
         """While above zero the mode stays off: in backward, in an update, in compiled code."""
         self.active = True
         self.overhearers: dict[str, list[Callable[[Any], None]]] = {}
-        """By topic: observers that build on the events of others, and must hear them at once."""
+        """By topic: observers that build on the events of others."""
         self._busy = False
         self.failed: set[str] = set()
         self.refill()

@@ -16,7 +16,7 @@ from stepdoctor.patching import Patches
 from stepdoctor.patching.frames import STAND_IN, is_unwatched
 from stepdoctor.patching.modes import QuietMode, hide_quiet_modes, insert_mode, remove_mode
 
-CALLS_PER_STEP = 12_000
+CALLS_PER_STEP = 8_000
 CALLS_WITHOUT_GRADIENT = 2_500
 """A budget of its own, so that a long evaluation leaves enough for the training that follows."""
 
@@ -114,6 +114,7 @@ class Tracer(QuietMode):
             or is_unwatched()
             or torch._C._are_functorch_transforms_active()
             or torch._C._get_tracing_state()
+            or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         )
 
     def __torch_function__(

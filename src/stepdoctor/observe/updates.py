@@ -110,11 +110,18 @@ class Updates:
     def _after_express(self, rates: list[Any], _: None) -> None:
         record = self._clock.leader
         assert record is not None
-        self._conclude(Step(self._scene.step, self.latest[record].stack, record, _largest(rates)))
+        self._conclude(
+            Step(
+                self._scene.step,
+                (record.first_stepped,) if record.first_stepped else (),
+                record,
+                _largest(rates),
+            )
+        )
 
     def _allow_express(self, optimizer: torch.optim.Optimizer, update: _Update) -> None:
         scene, record = self._scene, update.record
-        is_plain = not (update.has_closure or self._is_nested or scene.overhearers or scene.traced)
+        is_plain = not (update.has_closure or self._is_nested or _has_peers() or scene.traced)
         is_plain = is_plain and all("lr" in group for group in optimizer.param_groups)
         is_calm = not (self._bad_numbers.pending or self._census.has_silent(record))
         if is_plain and is_calm and scene.audience.may_lag():
@@ -271,6 +278,11 @@ class Updates:
             self._history.current.learning_rate = step.learning_rate
         scene.emit("step", step)
         self._clock.after_update(record)
+
+
+def _has_peers() -> bool:
+    """Ranks are compared step by step, so none may be told of late."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _largest(rates: list[Any]) -> float | None:

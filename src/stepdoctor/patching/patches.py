@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 _INHERITED = object()
+_covered: dict[int, tuple[Any, Any]] = {}
+"""Patches that were undone out of order, by id: each with what it had replaced."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,13 +44,17 @@ class Patches(ExitStack):
         setattr(owner, name, replacement)
 
         def undo() -> None:
-            # Whoever patched on top of us would lose their patch.
             if vars(owner).get(name) is not replacement:
+                # Whoever patched on top would lose their patch. If that is us, we finish this then.
+                _covered[id(replacement)] = replacement, before
                 return
-            if before is _INHERITED:
+            restored = before
+            while id(restored) in _covered:
+                restored = _covered.pop(id(restored))[1]
+            if restored is _INHERITED:
                 delattr(owner, name)
             else:
-                setattr(owner, name, before)
+                setattr(owner, name, restored)
 
         self.callback(undo)
 

@@ -77,6 +77,7 @@ class RepeatedBatches(Rule):
         if step.is_first and step.step > 2:  # A new model may see the old batches.
             self._after_reseed.clear()
             self._reseeds.clear()
+            self._last_reseed_step.clear()
 
     def on_reseed(self, reseed: Reseed) -> Says:
         key = reseed.place, reseed.generator, reseed.seed

@@ -64,13 +64,14 @@ class MisdirectedTerm(Rule):
         if self._has_updated:
             self._sites_since_update, self._has_updated = set(), False
         self._sites_since_update.add(backward.place)
-        if backward.root is None:
+        if backward.root is None or next(cuts_behind(backward.root), None) is None:
             return
         for term in terms_of(backward.root)[0][:_MOST_TERMS]:
             reaches = {w for w in weights_behind(term.value) if w.is_parameter}
             if not reaches or term.joined_by is None:
                 continue
-            layers = (value for value in graph_of(term.value) if applies_weights(value))
+            layers = [value for value in graph_of(term.value) if applies_weights(value)]
+            layers = [layer for layer in layers if not layer.inputs[0].tracked][:4]
             for cut in (cut for layer in layers for cut in cuts_behind(layer.inputs[0])):
                 loses = [w for w in parameters_behind(cut) if w.optimized and w not in reaches]
                 if loses and cut.is_float:

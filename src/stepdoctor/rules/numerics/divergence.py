@@ -41,6 +41,8 @@ class _Curve:
     first: float
     """The largest of the first two values, as a scale."""
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=8))
+    update: Step | None = None
+    """The last before the latest of those."""
     calm_at: tuple[int, float, Step | None] | None = None
     """The last step with an ordinary loss, that loss, and the update before it."""
 
@@ -68,6 +70,9 @@ class Divergence(Rule):
         curve = self._curves.get(backward.place)
         if curve is None:
             curve = self._curves[backward.place] = _Curve(max(abs(loss), 1e-2))
+        if self._step is not None and curve.update is self._step:
+            return  # Only an update can make it diverge.
+        curve.update = self._step
         curve.recent.append(loss)
         if loss <= 10 * curve.first:
             curve.calm_at = backward.step, loss, self._step
