@@ -116,9 +116,8 @@ class Replica:
     def _collectives(self) -> int | None:
         if self.is_compared and dist.is_initialized() and dist.get_world_size() == self.record.size:
             with suppress(RuntimeError):  # Not every backend counts.
-                return int(
-                    dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()
-                )
+                world: Any = dist.group.WORLD
+                return int(world._get_sequence_number_for_group())
         return None
 
     def last_call(self) -> None:
