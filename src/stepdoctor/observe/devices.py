@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from types import TracebackType
 from typing import Any
 
@@ -59,8 +59,7 @@ class Devices:
 
     def _moved(self, args: Any, kwargs: Any, module: nn.Module) -> None:
         self._ledger = active_ledger() or self._ledger
-        first = next(module.parameters(), None)
-        first = next(module.buffers(), None) if first is None else first
+        first = next(chain(module.parameters(), module.buffers()), None)
         if first is None:
             return
         move = Move(innermost(self._scene.places.here(1)), device_of(first), next(self._order))

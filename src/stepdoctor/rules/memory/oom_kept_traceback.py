@@ -48,7 +48,8 @@ class OomKeptTraceback(Rule):
         if cause is None or cause.kind != "traceback" or cause.holder is None:
             return
         holder = cause.holder
-        retry = next((place for place in crash.stack if _handlers(place, inside=True)), None)
+        calls = [place for place in crash.stack if not isinstance(place.statement, ast.Raise)]
+        retry = next((place for place in calls if _handlers(place, inside=True)), None)
         if holder.name == "sys.last_value":
             place, label = crash.place, "has only what the last error left"
             keeper = "the session's last error"
