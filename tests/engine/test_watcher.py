@@ -7,7 +7,7 @@ import torch
 from watching import assert_finds, assert_quiet, run_plain, run_watched
 
 import stepdoctor
-from stepdoctor.observe.backward import Backwards
+from stepdoctor.observe.hazards import Hazards
 from stepdoctor.observe.recorder import Recorder
 from stepdoctor.rules import all_rules
 
@@ -201,8 +201,8 @@ def test_a_verdict_that_later_steps_overturn_is_withdrawn():
 
 def test_most_steps_of_a_plain_loop_take_the_cheap_path(monkeypatch):
     closer_looks = []
-    before = Backwards._before
-    monkeypatch.setattr(Backwards, "_before", lambda *args: closer_looks.append(1) or before(*args))
+    find = Hazards.find
+    monkeypatch.setattr(Hazards, "find", lambda *args: closer_looks.append(1) or find(*args))
     outcome = assert_quiet(TRAIN.replace("70", "400"))
     assert outcome.report.steps == 400
     assert 9 < len(closer_looks) < 50

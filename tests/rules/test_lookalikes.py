@@ -79,6 +79,20 @@ F.cross_entropy(model(x), y).backward()
 torch._foreach_sub_([p.data for p in model.parameters()], nudges)
 optimizer.step()
 """,
+    "per-example gradients, summed by hand": """
+totals = [0, 0, 0, 0]
+for rows, labels in zip(x.split(8), y.split(8)):
+    model.zero_grad()
+    F.cross_entropy(model(rows), labels).backward()
+    totals = [total + p.grad.clamp(-1, 1) for total, p in zip(totals, model.parameters())]
+for total, parameter in zip(totals, model.parameters()):
+    parameter.grad = total
+optimizer.step()
+""",
+    "views joined and unfolded the same way": """
+hidden = model[0](torch.cat([x, x + 1, x + 2]))
+update(F.cross_entropy(model[2](hidden.view(3, -1, 16).mean(0)), y))
+""",
     "one backward for the weights and an attack": """
 optimizer.zero_grad()
 rows = x.clone().requires_grad_()

@@ -26,7 +26,7 @@ for step in range(5):
     fresh = torch.autograd.Variable(loss, requires_grad=True)  # found here
     update(fresh * 2)
 """,
-        "new graph",
+        "detached",
     ),
     "arithmetic on items": (
         "graph-cut",
@@ -282,7 +282,7 @@ assert loss.isfinite()
         "non-finite",
         """
 spread = model(x).sqrt()  # found here
-torch.distributions.Normal(0, spread)
+torch.distributions.Normal(0, spread, validate_args=True)
 """,
         "sqrt gave NaN",
     ),
@@ -414,6 +414,74 @@ for rows, labels in DataLoader(Stream(), 4, num_workers=2):  # found here
     update(F.cross_entropy(model(rows), labels))
 """,
         "get_worker_info",
+    ),
+    "views joined one way and unfolded another": (
+        "samples-mixed",
+        """
+hidden = model[0](torch.cat([x, x + 1, x + 2]))
+pooled = hidden.view(-1, 3, 16).mean(1)  # found here
+update(F.cross_entropy(model[2](pooled), y))
+""",
+        "other samples",
+    ),
+    "a router that normalises over the batch": (
+        "softmax-dimension",
+        """
+gates = model(x).softmax(0)  # found here
+update(F.mse_loss(torch.einsum("be,beo->bo", gates, x.view(32, 4, 2)), x[:, :2]))
+""",
+        "the batch",
+    ),
+    "raw readings into a GRU": (
+        "saturation",
+        """
+rnn = nn.GRU(2, 8, batch_first=True)
+optimizer.add_param_group({"params": rnn.parameters()})
+for step in range(4):
+    states, _ = rnn(1000 + x.view(32, 4, 2))  # found here
+    update(F.cross_entropy(model(states[:, -1]), y))
+""",
+        "normalise",
+    ),
+    "a critic that is never unfrozen": (
+        "nothing-to-train",
+        """
+model[2].requires_grad_(False)  # found here
+update(model[2](model[0](x).detach()).mean())
+""",
+        "model[2]",
+    ),
+    "a decay by hand that compounds": (
+        "learning-rate-zero",
+        """
+for step in range(60):
+    optimizer.param_groups[0]["lr"] *= 0.9**step  # found here
+    update(F.cross_entropy(model(x), y))
+""",
+        "next to zero",
+    ),
+    "clipping another model": (
+        "ineffective-clipping",
+        """
+average = copy.deepcopy(model)
+for step in range(5):
+    optimizer.zero_grad()
+    F.cross_entropy(model(x), y).backward()
+    nn.utils.clip_grad_norm_(average.parameters(), 1.0)  # found here
+    optimizer.step()
+""",
+        "not being trained",
+    ),
+    "a generator that is made for each batch": (
+        "repeated-batches",
+        """
+import numpy as np
+for step in range(6):
+    generator = np.random.default_rng(7)  # found here
+    rows = generator.choice(32, 8)
+    update(F.cross_entropy(model(x[rows]), y[rows]))
+""",
+        "same batch",
     ),
     "a list of errors with their graphs": (
         "graph-kept-alive",

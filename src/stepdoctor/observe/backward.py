@@ -94,7 +94,8 @@ class Backwards:
             caller = sys._getframe(2)
             form = id(caller.f_code), caller.f_lasti, next_node_number() - self.nodes_at_previous
             stack = scene.express.forms.get(form) if scene.express.steps_left else None
-            if stack is not None and args[0].numel() == 1 and math.isfinite(loss := args[0].item()):
+            is_like_before = stack and not args[0].is_leaf and args[0].numel() == 1
+            if stack and is_like_before and math.isfinite(loss := args[0].item()):
                 return self._run_express(original, args[0], stack, loss)
         if not scene.is_listening():
             scene.follow_thread(may_move=self.previous is None)

@@ -30,7 +30,7 @@ from stepdoctor.patching.tensor_bytes import active_ledger
 
 _PART = "devices"
 _ABOUT_DEVICES = re.compile(r"cuda|device", re.IGNORECASE)
-_MOST_TALLIES = 3
+_MOST_TALLIES = 2
 
 
 class Devices:

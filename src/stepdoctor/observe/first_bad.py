@@ -182,7 +182,9 @@ def _blame(
     maker = outlines.maker(node, graph)
     data = [v for v in maker.inputs if not v.tracked and v.is_float] if maker else []
     # Sums and products of finite numbers overflow; only a bad input makes them NaN.
-    if not is_inside or (data and None in graph.edges[node] and op_of(node) != "mul"):
+    adds_constant = None in graph.edges[node] and op_of(node) != "mul"
+    is_sum_of_nan = op_of(node) in ("add", "sub") and number.result == "NaN"
+    if not is_inside or (adds_constant and (data or is_sum_of_nan)):
         alike = [v for v in data if bad is not None and v.shape[1:] == tuple(bad.shape[1:])]
         number.phase, number.value = "input", next(iter(alike or data), maker)
         if bad is not None and not is_inside:

@@ -103,7 +103,8 @@ class _EveryStep(QuietMode):
 
 def _hidden(is_counted: bool) -> AbstractContextManager[Any]:
     """From the script's dispatch modes, which would count or record our operators."""
-    is_alone = active_ledger() is not None and not torch._C._len_torch_dispatch_stack()
+    ledger = active_ledger()
+    is_alone = ledger is not None and torch._C._len_torch_dispatch_stack() == ledger.dispatch_modes
     return nullcontext() if is_counted and is_alone else torch._C._DisableTorchDispatch()
 
 

@@ -165,6 +165,8 @@ def _saturation(limit: float) -> Callable[[Tensor], dict[str, Any]]:
     return lambda numbers: {"saturated": (_rows(numbers).abs() > limit).float().mean().item()}
 
 
+_GATED = frozenset({"lstm", "gru", "rnn_tanh", "lstm_cell", "gru_cell", "rnn_tanh_cell"})
+
 # Call name -> (argument position, measure). A limit is where the slope is 1% of its greatest.
 _BY_CALL: dict[str, list[tuple[int, Callable[[Tensor], dict[str, Any]]]]] = {
     "cross_entropy": [(0, _distribution), (1, _tokens)],
@@ -179,6 +181,19 @@ _BY_CALL: dict[str, list[tuple[int, Callable[[Tensor], dict[str, Any]]]]] = {
 
 def measure_arguments(op: str, arguments: tuple[Any, ...], values: tuple[Any, ...]) -> None:
     """Add to the arguments' records what rules need to know of them for this call."""
+    if op in _GATED and len(arguments) > 2 and isinstance(values[0], Value):
+        weight = arguments[2][0] if isinstance(arguments[2], list | tuple) else arguments[2]
+        with quietly():
+            given = dense(arguments[0])
+            fits = (
+                given is not None and given.shape[-1:] == weight.shape[1:] and is_readable(weight)
+            )
+            if given is not None and fits:
+                drive = (
+                    _rows(given).reshape(-1, given.shape[-1])[:256].float()
+                    @ weight.detach().float().T
+                )
+                values[0].measures["saturates_gates"] = _saturation(6.0)(drive)["saturated"]
     for position, measure in _BY_CALL.get(op, ()):
         if position < len(values) and isinstance(values[position], Value):
             with quietly():

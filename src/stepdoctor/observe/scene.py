@@ -107,7 +107,10 @@ class Scene:
         if part not in self.failed:
             self.failed.add(part)
             self.tracer.muted |= part == "trace"
-            self.audience.disable(part, error)
+            if "CUDA error" in str(error):  # The script's own next call will fail too.
+                self.audience.blind_to("what followed a failed kernel")
+            else:
+                self.audience.disable(part, error)
 
     def listen(
         self,

@@ -62,8 +62,16 @@ def _through(value: Value, source: Value, axis: Axis) -> Axis | None:
     dim = _new_dim(value, source, axis.dim)
     if dim == _DROPPED:
         return replace(axis, dim=None, dropped=True)
-    fits = dim is not None and dim < len(value.shape) and value.shape[dim] == source.shape[axis.dim]
-    return replace(axis, dim=dim) if fits else None
+    if dim is None or dim >= len(value.shape):
+        return None
+    # Equal parts, one after the other, repeat the axis.
+    repeats = len(value.inputs) if _joins_equal_parts(value, dim) else 1
+    return replace(axis, dim=dim) if value.shape[dim] == repeats * source.shape[axis.dim] else None
+
+
+def _joins_equal_parts(value: Value, dim: int) -> bool:
+    is_alike = value.op == "cat" and len({part.shape for part in value.inputs}) == 1
+    return is_alike and value.shape[dim] != value.inputs[0].shape[dim]
 
 
 def _reshaped(value: Value, source: Value, axis: Axis) -> Axis | None:
@@ -98,6 +106,8 @@ def _new_dim(value: Value, source: Value, dim: int) -> int | None:
             if dim == summed or min(len(v.shape) for v in value.inputs) < 2
             else dim + len(value.shape) - rank
         )
+    if op == "einsum":
+        return _in_einsum(value, source, dim)
     if op == "stack":
         new = value.arg(1, "dim", 0)
         return dim + (new % (rank + 1) <= dim) if isinstance(new, int) else None
@@ -110,6 +120,15 @@ def _new_dim(value: Value, source: Value, dim: int) -> int | None:
         return dim if is_first and not value.output else None
     keeps_leading = is_first and any(word in op for word in _KEEPS_LEADING)
     return dim if keeps_leading or (value.shape == source.shape and op not in _REORDERS) else None
+
+
+def _in_einsum(value: Value, source: Value, dim: int) -> int | None:
+    equation = str(value.arg(0)).replace(" ", "")
+    if "->" not in equation or "." in equation:
+        return None
+    given, _, result = equation.partition("->")
+    letters = given.split(",")[value.inputs.index(source)]
+    return result.index(letters[dim]) if letters[dim] in result else None
 
 
 def _permutation(value: Value, rank: int) -> list[int] | None:
@@ -163,6 +182,11 @@ def _reduced(value: Value, rank: int, dim: int) -> int:
     return dim if len(value.shape) == rank else dim - sum(other < dim for other in dims)
 
 
+def combines(value: Value) -> bool:
+    """It mixes the elements along some dimension of its first input, and keeps the rest apart."""
+    return applies_weights(value) or (value.op in _REDUCTIONS and value.numel > 1)
+
+
 def time_dim(call: Value) -> int | None:
     """The dimension of its first input that a recurrent or attention call runs along."""
     if not call.inputs or len(call.inputs[0].shape) != 3:
@@ -179,7 +203,8 @@ def as_drawn(value: Value) -> Value:
         is_rescaled = value.op in _BROADCASTS and value.shape == source.shape
         is_narrowed = value.op == "getitem" and _indexed(value.arg(1), len(source.shape), 0) == 0
         is_narrowed = is_narrowed and value.shape[:1] == source.shape[:1]
-        if not (value.op in _RESHAPES | PERMUTES | COPIES or is_rescaled or is_narrowed):
+        is_moved = value.op in _RESHAPES | PERMUTES | COPIES
+        if not (is_moved or is_rescaled or is_narrowed):
             break
         value = source
     return value
@@ -190,7 +215,9 @@ def batches_in(loss: Value) -> list[Value]:
     entries = (value.inputs[0] for value in ancestors(loss) if applies_weights(value))
     data = [entry for entry in entries if not entry.tracked and not entry.weight][:8]
     drawn = (as_drawn(entry) for entry in data if not parameters_behind(entry))
-    return [batch for batch in dict.fromkeys(drawn) if len(batch.shape) > 1 and batch.shape[0] > 1]
+    joined = list(dict.fromkeys(drawn))
+    parts = [as_drawn(b.inputs[0]) for b in joined if b.shape and _joins_equal_parts(b, 0)]
+    return [batch for batch in (*joined, *parts) if len(batch.shape) > 1 and batch.shape[0] > 1]
 
 
 def has_samples_first(batch: Value) -> bool:

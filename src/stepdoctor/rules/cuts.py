@@ -66,7 +66,7 @@ def explain(cut: Value) -> Cut:
         how = "a Python or NumPy number has no graph"
         fix = f"compute with the tensor `{subject}`; keep .item() and .numpy() for logging"
     elif cut.op in _REWRAPS:
-        how = "wrapping it in a new tensor starts a new graph, whatever requires_grad says"
+        how = "a new tensor around it is detached from the graph, whatever requires_grad says"
         fix = "use the tensor as it is; join several with `torch.stack`, not `torch.tensor`"
     elif cut.op in _COMPARISONS:
         how = "a comparison or threshold is not differentiable"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stepdoctor.facts import Backward, Value, Weight
+from stepdoctor.facts.lineage import ancestors
 
 
 def never_had_gradient(weight: Weight) -> bool:
@@ -55,3 +56,10 @@ class Outsiders:
     def unmoved(self) -> dict[Weight, Backward]:
         """Those that nothing else updates either, each with a backward call that reached it."""
         return {w: seen for w, seen in self._seen.items() if not w.optimized and not w.moved}
+
+
+def frozen_near(loss: Value) -> list[Weight]:
+    """Frozen weights that an optimizer holds, and that lie between the loss and any cut."""
+    lineage = ancestors(loss, lambda value: not value.is_cut)
+    weights = (value.weight for value in lineage if value.weight)
+    return [w for w in dict.fromkeys(weights) if w.optimized and w.frozen_at and not w.trainable]

@@ -28,13 +28,17 @@ Full-batch training, epochs in a fixed order and reused rollouts are quiet. So i
 epoch's number, inside `fork_rng`, or before each new model.
 """
 
+import ast
+import re
 from collections import Counter, deque
 from dataclasses import dataclass
 
 from stepdoctor.facts import Batch, Loader, Place, Reseed, Step, Trace, TraceAhead, Value, outermost
 from stepdoctor.facts.lineage import ancestors
+from stepdoctor.rules.keeping import loop_around
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 
+_SEEDED = re.compile(r"\b(default_rng|RandomState|Random)\([^)]")
 _RANDOM = frozenset(
     {
         "rand",
@@ -62,6 +66,7 @@ class _Draw:
     is_picked: bool
     """Built anew from Python or NumPy, or picked by index."""
     states: dict[str, int]
+    seeded_at: Place | None
 
 
 class RepeatedBatches(Rule):
@@ -148,6 +153,9 @@ class RepeatedBatches(Rule):
         if draw.random_call and all(other.random_call for other in self._recent):
             place, label = draw.random_call.place, "draws the same numbers each time"
             fix = "create and seed the generator once, outside the loop"
+        elif draw.seeded_at:
+            place, label = draw.seeded_at, "seeds the generator afresh for each batch"
+            fix = "create and seed the generator once, outside the loop"
         elif (
             draw.loader
             and draw.loader.epochs >= 3
@@ -219,7 +227,15 @@ def _draw_in(trace: Trace) -> _Draw | None:
     )
     loader = next((value.loader for value in fresh if value.loader), None)
     return (
-        _Draw(trace.step, digests, random_call, loader, is_picked, trace.random_states)
+        _Draw(
+            trace.step,
+            digests,
+            random_call,
+            loader,
+            is_picked,
+            trace.random_states,
+            _seeded_at(fresh, root),
+        )
         if digests
         else None
     )
@@ -227,3 +243,23 @@ def _draw_in(trace: Trace) -> _Draw | None:
 
 def _follows_weights(value: Value) -> bool:
     return any(other.weight for other in ancestors(value))
+
+
+def _seeded_at(fresh: list[Value], loss: Value) -> Place | None:
+    """A line that makes a seeded NumPy or Python generator, and runs for every batch picked."""
+    picks = [
+        v
+        for v in fresh
+        if not v.tracked and v.op in ("getitem", "from_numpy", "tensor") and v.place
+    ]
+    training = {place.scope for place in loss.stack}
+    for pick in picks[:8]:
+        assert pick.place is not None
+        for line in pick.place.nearby(
+            lambda s: isinstance(s, ast.Assign) and bool(_SEEDED.search(ast.unparse(s)))
+        ):
+            if line.line < pick.place.line and (
+                line.scope not in training | {None} or loop_around(line)
+            ):
+                return line
+    return None

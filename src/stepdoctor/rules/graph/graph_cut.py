@@ -34,7 +34,7 @@ from stepdoctor.facts import Backward, Crash, Review, Step, Trace, Value, Weight
 from stepdoctor.facts.lineage import ancestors, parameters_behind
 from stepdoctor.rules.cuts import cuts_behind, explain, is_without_gradients
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import never_had_gradient
+from stepdoctor.rules.standing import frozen_near, never_had_gradient
 from stepdoctor.rules.wording import count, names
 
 _MOST_CUTS = 40
@@ -135,7 +135,7 @@ class GraphCut(Rule):
     def on_crash(self, crash: Crash) -> Says:
         if "does not require grad" in crash.message and crash.call and crash.call.inputs:
             cut = next(cuts_behind(crash.call.inputs[0]), None)
-            if cut is not None and not crash.grad_disabled_at:
+            if cut and not crash.grad_disabled_at and not frozen_near(crash.call.inputs[0]):
                 why = explain(cut)
                 behind = parameters_behind(crash.call.inputs[0])
                 yield Diagnosis(

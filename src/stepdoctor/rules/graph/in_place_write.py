@@ -28,7 +28,9 @@ and by fused optimizers raise no error in torch, and are not found.
 import re
 
 from stepdoctor.facts import Crash, Step, Value
+from stepdoctor.facts.lineage import within_step
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.terms import applies_weights
 from stepdoctor.rules.wording import called, is_layers_own, rerun, written_at
 
 
@@ -77,7 +79,11 @@ class InPlaceWrite(Rule):
 def _stepped(step: Step, crash: Crash, evidence: list[str]) -> Diagnosis:
     saver, previous = crash.blocked, crash.previous_backward
     update = f"{step.optimizer.name}.step()"
-    if saver and previous and previous.place == crash.place and saver.step < crash.step:
+    loss = crash.call.inputs[0] if crash.call and crash.call.inputs else None
+    # With no new forward pass, it is one pass that serves several updates.
+    has_new_pass = loss is None or any(map(applies_weights, within_step(loss)))
+    is_carried = previous is not None and previous.place == crash.place and has_new_pass
+    if saver and is_carried and saver.step < crash.step:
         return Diagnosis(
             "error",
             saver.place,

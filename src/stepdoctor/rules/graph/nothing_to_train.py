@@ -29,6 +29,7 @@ from stepdoctor.facts import Crash, Weight
 from stepdoctor.facts.lineage import ancestors, parameters_behind
 from stepdoctor.rules.cuts import cuts_behind
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
+from stepdoctor.rules.standing import frozen_near
 from stepdoctor.rules.wording import count, made_at, names
 
 
@@ -49,6 +50,8 @@ class NothingToTrain(Rule):
                 " `torch.set_grad_enabled(True)` before training",
                 [failure],
             )
+        elif frozen := frozen_near(loss):
+            yield _frozen(frozen, crash)
         elif next(cuts_behind(loss), None) is None and not loss.tracked:
             weights = parameters_behind(loss)
             if weights:

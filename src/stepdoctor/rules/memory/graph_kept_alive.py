@@ -32,9 +32,8 @@ from functools import partial
 
 from stepdoctor.facts import Place, Survivors, Trace, Value
 from stepdoctor.facts.lineage import ancestors
+from stepdoctor.rules.keeping import stored_in
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-
-_STORES = ("append", "extend", "add", "insert", "update", "put", "appendleft")
 
 
 class GraphKeptAlive(Rule):
@@ -81,16 +80,6 @@ def _is_bounded(store: Place) -> bool:
     return False
 
 
-def _stores(statement: ast.stmt | None) -> list[ast.expr]:
-    """The expressions that a statement puts into a container."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Attribute(attr=method), arguments)) if method in _STORES:
-            return arguments
-        case ast.Assign([ast.Subscript()], value) | ast.AugAssign(value=value):
-            return [value]
-    return []
-
-
 def _bare_names(expression: ast.expr) -> set[str]:
     """The names in it that are stored as they are, not through `.item()` or another call."""
     if isinstance(expression, ast.Name):
@@ -100,13 +89,13 @@ def _bare_names(expression: ast.expr) -> set[str]:
 
 
 def _stores_any(names: set[str], statement: ast.stmt) -> bool:
-    return any(names & _bare_names(expression) for expression in _stores(statement))
+    return bool((stored := stored_in(statement)) and names & _bare_names(stored[1]))
 
 
 def _stored_at(value: Value) -> Place | None:
     """The line that keeps it: where it was made, or where the name that it was given is stored."""
     for place in value.stack:
-        if _stores(place.statement):
+        if stored_in(place.statement):
             return place.of(place.statement) if place.statement else None
         targets = place.statement.targets if isinstance(place.statement, ast.Assign) else []
         given = {name for target in targets for name in _bare_names(target)}

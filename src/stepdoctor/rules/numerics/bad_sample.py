@@ -35,6 +35,12 @@ from stepdoctor.rules.outcomes import consequence, severity_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import defined_at, rerun
 
+_GIVES = {
+    **dict.fromkeys(("div", "rdiv"), ("NaN", "inf", "-inf")),
+    **dict.fromkeys(("log", "log2", "log10", "log1p"), ("NaN", "-inf")),
+    **dict.fromkeys(("sqrt", "std", "var", "acos", "asin"), ("NaN",)),
+    "exp": ("inf",),
+}
 _FIND = "find the samples with `~x.isfinite()`, and mend or drop them where the data are prepared"
 
 
@@ -55,7 +61,9 @@ class BadSample(Rule):
         ]
         place, label, fix = bad.place, "the loss is bad because its input is", _FIND
         delivery = _delivery(bad.value) if bad.value else None
-        suspect = _only_hazard(bad.value) if bad.value and not bad.value.is_bad else None
+        suspect = (
+            _only_hazard(bad.value, bad.result) if bad.value and not bad.value.is_bad else None
+        )
         if suspect:
             why, fix = CAUSES[suspect.op]
             place, label = suspect.place, "the one step of the preparation that can do this"
@@ -83,21 +91,17 @@ def _delivery(value: Value) -> Value:
     return loaded or (value if value.is_bad else source_of(value, REARRANGES - {"getitem"}))
 
 
-def _only_hazard(value: Value) -> Value | None:
-    """Judging by an earlier step: the one call that prepares each batch and can make a NaN."""
-    prepared = [
-        v
-        for v in ancestors(value, lambda v: v.step == value.step and v.is_float)
-        if v.step == value.step
-    ]
-    hazards = [call for call in prepared if _can_go_bad(call)]
+def _only_hazard(value: Value, result: str) -> Value | None:
+    """Judging by an earlier step: the one call that prepares each batch and can give `result`."""
+    floats = ancestors(value, lambda v: v.step == value.step and v.is_float)
+    hazards = [call for call in floats if call.step == value.step and _can_give(call, result)]
     # A spread of one element is the lesser suspect beside a division that it may also spoil.
     hazards = [call for call in hazards if call.op not in ("std", "var")] or hazards
     return hazards[0] if len({call.place for call in hazards}) == 1 else None
 
 
-def _can_go_bad(call: Value) -> bool:
-    if call.op not in ("div", "rdiv", "log", "sqrt", "log1p", "std", "var"):
+def _can_give(call: Value, result: str) -> bool:
+    if result not in _GIVES.get(call.op, ()):
         return False
     risky = call.operand(1 if call.op == "div" else 0)
     has_epsilon = risky is not None and risky.op in ("add", "clamp") and len(risky.inputs) == 1

@@ -31,9 +31,8 @@ import math
 
 from stepdoctor.facts import Backward, Value
 from stepdoctor.facts.lineage import RESHAPES, ancestors
-from stepdoctor.rules.axes import Axis, as_drawn, batches_in, follow, predictions_in
+from stepdoctor.rules.axes import Axis, as_drawn, batches_in, combines, follow, predictions_in
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.terms import applies_weights
 
 
 class SamplesMixed(Rule):
@@ -44,9 +43,7 @@ class SamplesMixed(Rule):
                 if labels.shape[:1] != batch.shape[:1]:
                     continue
                 axes = follow(batch, 0, prediction)
-                used = [v.inputs[0] for v in ancestors(prediction) if applies_weights(v)] + [
-                    prediction
-                ]
+                used = [v.inputs[0] for v in ancestors(prediction) if combines(v)] + [prediction]
                 for axis in filter(None, map(axes.get, used)):
                     if axis.scrambled_by and _has_false_batch(axis.scrambled_by, axis.size):
                         yield _scrambled(axis.scrambled_by, axes[axis.scrambled_by.inputs[0]])

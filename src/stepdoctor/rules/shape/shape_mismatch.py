@@ -76,7 +76,7 @@ def _rows_changed(call: Value, crash: Crash) -> Diagnosis | None:
 
 def _view_that_made(operand: Value, wanted: int, step: int) -> Value | None:
     for view in within_step(operand):
-        if view.op not in RESHAPES or not view.tracked or view.by_library or not view.shape:
+        if view.op not in RESHAPES or not operand.tracked or view.by_library or not view.shape:
             continue
         if view.step == step:
             if view.shape[0] == operand.shape[0] and view.inputs[0].shape[:1] == (wanted,):

@@ -84,6 +84,8 @@ class GradientsCleared(Rule):
         pairs = list(pairwise(backward for backward in backwards if backward.root))
         if not pairs or not all(_is_dropped_batch(first, second) for first, second in pairs):
             return
+        if any(value.op == "grad" and backwards[0].root in value.inputs for value in trace.values):
+            return  # The script took the gradients before it cleared them.
         between = events[events.index(backwards[0]) : events.index(backwards[1])]
         clear = next((event for event in between if isinstance(event, ZeroGrad)), None)
         if clear and self._is_habit("some", clear):
@@ -120,18 +122,11 @@ def _is_dropped_batch(first: Backward, second: Backward) -> bool:
         return False
     weights = first.reached or []
     is_dropped = any(map(first.after.get, weights)) and not any(map(second.before.get, weights))
-    is_read = any(v.op == "grad" for v in ancestors(second.root))
     data = [
         {v.measures.get("digest") for v in ancestors(root)} for root in (first.root, second.root)
     ]
     is_sound = all(weight.optimized for weight in weights) and not first.root.is_bad
-    return (
-        is_dropped
-        and is_sound
-        and not is_read
-        and not second.weights_changed
-        and data[0] != data[1]
-    )
+    return is_dropped and is_sound and not second.weights_changed and data[0] != data[1]
 
 
 def _is_learning(weight: Weight, step: Step) -> bool:

@@ -2,8 +2,8 @@
 
 ## What it finds
 
-Clipping that is given an exhausted iterator; that runs before `backward` or after `step`; or that
-runs on gradients which a `GradScaler` has not yet unscaled.
+Clipping that is given an exhausted iterator or another model's parameters; that runs before
+`backward` or after `step`; or that runs on gradients which a `GradScaler` has not yet unscaled.
 
 ## Why it matters
 
@@ -28,7 +28,7 @@ A call with an infinite or huge limit only measures the norm, and is quiet anywh
 
 from stepdoctor.facts import Clip, Place, Review
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.wording import count, number
+from stepdoctor.rules.wording import count, names, number
 
 _ORDER = "clip after backward() and before optimizer.step()"
 
@@ -74,6 +74,12 @@ def _problem(calls: list[Clip], place: Place | None) -> tuple[str, str, str] | N
             f"make `{given}` a list, or pass `model.parameters()` afresh at each call",
         )
     is_trained = any(weight.steps_with_signal for weight in calls[-1].weights)
+    if not any(clip.norm or any(w.optimized for w in clip.weights) for clip in calls):
+        return (
+            "clipping is given parameters that are not being trained",
+            f"{names(calls[-1].weights)} are in no optimizer, and had no gradient {seen}",
+            "clip the parameters of the model that the optimizer updates",
+        )
     if is_trained and not any(clip.norm for clip in calls):
         return (
             "clipping runs when there are no gradients",

@@ -26,9 +26,11 @@ A warm-up from zero and a decay that reaches zero at the end are quiet. `ReduceL
 the rate when there is nothing left to learn, so it gets a note.
 """
 
+import re
 from dataclasses import dataclass
 
-from stepdoctor.facts import Optimizer, Review, Step, outermost
+from stepdoctor.facts import Optimizer, Place, Review, Step, outermost
+from stepdoctor.rules.keeping import statements_near
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.wording import number
 
@@ -71,10 +73,10 @@ class LearningRateZero(Rule):
                 continue  # An optimizer that finds its own step size.
             yield Diagnosis(
                 "note" if optimizer.scheduler == "ReduceLROnPlateau" else "warning",
-                outermost(optimizer.scheduler_born) or optimizer.place,
+                outermost(optimizer.scheduler_born) or _set_by_hand(optimizer) or optimizer.place,
                 f"the learning rate has been {'zero' if rates.latest == 0 else 'next to zero'}"
                 f" for {wasted} of {steps} steps",
-                f"this {optimizer.scheduler or 'optimizer'} sets it",
+                f"this {optimizer.scheduler or 'line'} sets it",
                 [f"it peaked at {number(rates.peak)}, and is now {number(rates.latest)}"],
                 "count the schedule in the unit that you step it in: if `scheduler.step()` runs"
                 " for each"
@@ -86,3 +88,10 @@ class LearningRateZero(Rule):
                 step=max(0, review.step - wasted),
                 count=wasted,
             )
+
+
+def _set_by_hand(optimizer: Optimizer) -> Place | None:
+    statements = statements_near([optimizer.first_stepped, optimizer.place])
+    return next(
+        (p for p in statements if re.search(r"""\[['"]lr['"]\]\s*[-*/]?=(?!=)""", p.text)), None
+    )
