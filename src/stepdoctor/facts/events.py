@@ -40,8 +40,6 @@ class Backward(Event):
     after: Gradients = field(default_factory=dict)
     weights_changed: bool = False
     """Since the last backward call that reached them."""
-    killers: dict[Weight, Value] = field(default_factory=dict)
-    """For weights that got exactly zero: the call that turned a real gradient into zeros."""
 
 
 @dataclass(eq=False, slots=True)
@@ -188,3 +186,5 @@ class Review:
     final: bool
     finished: bool
     """The script ran to its end."""
+    outsiders: dict[Weight, Backward]
+    """Parameters that were in no optimizer when a traced backward call gave them a gradient."""

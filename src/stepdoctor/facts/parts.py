@@ -78,6 +78,8 @@ class Weight:
     """The first step of the present run of missing or zero gradients."""
     gradient: float | None = None
     """Its gradient's norm when last measured."""
+    killer: "Value | None" = None
+    """The call that last turned a real gradient, on its way here, into zeros."""
     largest_gradient: float = 0.0
     moved: bool = False
     stuck_share: float = 0.0

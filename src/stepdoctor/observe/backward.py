@@ -313,7 +313,10 @@ class Backwards:
         for weight in event.reached:
             if not weight.optimized:
                 weight.gradient = event.after.get(weight)
-        if call.flow is not None:
+                if weight.is_parameter and weight.gradient and len(registry.outsiders) < 2_000:
+                    registry.outsiders.setdefault(weight, event)
+        # A loss of zero, such as a hinge that is satisfied, has no gradient to give.
+        if call.flow is not None and event.loss != 0:
             starved = {
                 node: weight
                 for node, tensor in graph.leaves.items()
@@ -321,7 +324,7 @@ class Backwards:
             }
             for leaf, node in (call.flow.killers(graph, list(starved)) if starved else {}).items():
                 if killer := self._scene.recorder.maker_of(node._sequence_nr()):
-                    event.killers[starved[leaf]] = killer
+                    starved[leaf].killer = killer
 
     @never_compile
     def _around_grad(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -117,8 +117,10 @@ class Clock:
             scene.audience.tell("trace", scene.trace)
 
     def review(self, *, final: bool, finished: bool) -> None:
-        self._scene.registry.survey()
-        self._scene.audience.tell("review", Review(self.steps, self.optimizers, final, finished))
+        registry = self._scene.registry
+        registry.survey()
+        review = Review(self.steps, self.optimizers, final, finished, registry.outsiders)
+        self._scene.audience.tell("review", review)
 
     def _find_survivors(self) -> None:
         if len({value.step for value in self._old_graphs()}) >= 3:

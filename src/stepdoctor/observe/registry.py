@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepdoctor.facts import Layer, Optimizer, Stack, Weight
+from stepdoctor.facts import Backward, Layer, Optimizer, Stack, Weight
 from stepdoctor.observe.weak import WeakTable
 
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -35,6 +35,7 @@ class Registry:
         self.optimizers: WeakTable[Optimizer] = WeakTable()
         self.recent_optimizers: deque[Optimizer] = deque(maxlen=32)
         """Dead ones too: training inside a function is over by the time that it is judged."""
+        self.outsiders: dict[Weight, Backward] = {}
         self.births = 0
         self._surveyed = True
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from stepdoctor.findings import Finding, Related, Report
+from stepdoctor.findings.units import size
 
 _COLORS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 _BOLD, _MARGIN, _FIX = "1", "1;34", "1;32"
@@ -112,7 +113,7 @@ class Terminal:
         lines = [f"peak GPU memory: {printable(report.environment['peak memory'])}"]
         for holder in report.memory[:_MEMORY_LINES]:
             what = f"{self._place(holder.file, holder.line)}  {printable(holder.label)}"
-            lines.append(f"{_size(holder.bytes):>12}  {what}".rstrip())
+            lines.append(f"{size(holder.bytes):>12}  {what}".rstrip())
         return lines
 
     def _quote(
@@ -181,10 +182,3 @@ def _excerpt(source: str, span: tuple[int, int] | None) -> tuple[str, int, int]:
 def _columns(text: str) -> int:
     spacing = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
-
-
-def _size(size: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> power:
-            return f"{size / (1 << power):.1f} {unit}"
-    return f"{size} B"

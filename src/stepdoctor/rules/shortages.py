@@ -7,6 +7,7 @@ from typing import Literal
 
 from stepdoctor.facts import Crash, Place
 from stepdoctor.facts.devices import Holder, Shortage
+from stepdoctor.findings.units import size
 from stepdoctor.rules.keeping import carried_over, loop_around, store_into
 from stepdoctor.rules.rule import Diagnosis
 from stepdoctor.rules.wording import line
@@ -30,13 +31,6 @@ class Cause:
     shortage: Shortage
     holder: Holder | None = None
     place: Place | None = None
-
-
-def size(nbytes: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes:.0f} bytes"
 
 
 def cause_of(crash: Crash) -> Cause | None:

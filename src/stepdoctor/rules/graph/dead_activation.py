@@ -26,10 +26,10 @@ the seed, so the same script learns on some runs and not on others.
 Some dead units among live ones are normal, and quiet. So is a hinge loss that is satisfied.
 """
 
-from stepdoctor.facts import Backward, Review, Value
+from stepdoctor.facts import Review, Value
 from stepdoctor.facts.lineage import REARRANGES, source_of, weights_behind
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Killers, silence
+from stepdoctor.rules.standing import lasting_kills, silence
 from stepdoctor.rules.terms import applies_weights, terms_of
 from stepdoctor.rules.wording import called, extent, names, written_at
 
@@ -43,14 +43,8 @@ _BETWEEN = REARRANGES | {"batch_norm", "layer_norm", "dropout"}
 class DeadActivation(Rule):
     explains = ("saturation",)
 
-    def __init__(self) -> None:
-        self._killers = Killers()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._killers.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        for killer, weights in self._killers.lasting(review.step):
+        for killer, weights in lasting_kills(review):
             if killer.op not in _FLAT_SOMEWHERE or not _is_activation(killer):
                 continue
             since, measured = silence(weights, review.step)

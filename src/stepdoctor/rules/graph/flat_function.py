@@ -24,23 +24,17 @@ The graph is whole and nothing is raised, but everything before that call stays 
 Straight-through estimators are quiet, and so is any weight that has a gradient by another path.
 """
 
-from stepdoctor.facts import Backward, Review
+from stepdoctor.facts import Review
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Killers, silence
+from stepdoctor.rules.standing import lasting_kills, silence
 from stepdoctor.rules.wording import names, written_at
 
 _STEPS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "floordiv", "floor_divide"})
 
 
 class FlatFunction(Rule):
-    def __init__(self) -> None:
-        self._killers = Killers()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._killers.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        for killer, weights in self._killers.lasting(review.step):
+        for killer, weights in lasting_kills(review):
             if killer.op not in _STEPS and not killer.kwargs.get("rounding_mode"):
                 continue
             problem = f"{killer.op} is not differentiable: its slope is zero everywhere"

@@ -27,24 +27,18 @@ One zero factor, a zero gate or a zero output layer is sound: the gradient reach
 or two later, and the rule is quiet.
 """
 
-from stepdoctor.facts import Backward, Place, Review, Weight
+from stepdoctor.facts import Place, Review, Weight
 from stepdoctor.facts.lineage import ancestors
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Killers, never_had_gradient, silence
+from stepdoctor.rules.standing import lasting_kills, never_had_gradient, silence
 from stepdoctor.rules.wording import count, names
 
 
 class ZeroInitialisation(Rule):
     explains = ("dead-activation", "saturation")
 
-    def __init__(self) -> None:
-        self._killers = Killers()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._killers.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        for killer, weights in self._killers.lasting(review.step):
+        for killer, weights in lasting_kills(review):
             behind = sorted(ancestors(killer), key=lambda value: value.serial)
             zeros = [
                 v.weight for v in behind if v.weight and v.is_zero and never_had_gradient(v.weight)

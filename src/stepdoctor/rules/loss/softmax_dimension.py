@@ -30,7 +30,7 @@ from stepdoctor.facts import Backward, Review, Value
 from stepdoctor.facts.lineage import graph_of, source_of
 from stepdoctor.rules.axes import batches_in, follow, has_samples_first
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Killers, silence
+from stepdoctor.rules.standing import lasting_kills, silence
 from stepdoctor.rules.terms import loss_calls
 from stepdoctor.rules.wording import names, number, written_at
 
@@ -38,14 +38,8 @@ from stepdoctor.rules.wording import names, number, written_at
 class SoftmaxDimension(Rule):
     explains = ("wrong-loss-input",)
 
-    def __init__(self) -> None:
-        self._killers = Killers()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._killers.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        for killer, weights in self._killers.lasting(review.step):
+        for killer, weights in lasting_kills(review):
             dim = _dim_of(killer) if killer.op in ("softmax", "log_softmax") else None
             if dim is not None and killer.shape[dim] == 1 and not killer.by_library:
                 since, measured = silence(weights, review.step)

@@ -34,9 +34,10 @@ import re
 
 from stepdoctor.facts import Crash, Place
 from stepdoctor.facts.devices import Shortage
+from stepdoctor.findings.units import size
 from stepdoctor.rules.keeping import assigned_by, statements_near
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, is_evaluating, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, is_evaluating
 from stepdoctor.rules.split_advice import split_backward_for
 
 _BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)

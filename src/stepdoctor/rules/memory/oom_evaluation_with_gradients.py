@@ -28,8 +28,9 @@ then a smaller batch is their cure.
 """
 
 from stepdoctor.facts import Crash
+from stepdoctor.findings.units import size
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis
 
 
 class OomEvaluationWithGradients(Rule):

@@ -29,9 +29,10 @@ card.
 import ast
 
 from stepdoctor.facts import Crash, Place
+from stepdoctor.findings.units import size
 from stepdoctor.rules.keeping import statements_near, words_in
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, is_evaluating, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, is_evaluating
 
 
 class OomKeptGraphs(Rule):

@@ -30,8 +30,9 @@ blamed.
 """
 
 from stepdoctor.facts import Crash
+from stepdoctor.findings.units import size
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis
 from stepdoctor.rules.wording import count
 
 

@@ -34,9 +34,10 @@ An out-of-memory error that the script recovers from is quiet.
 import ast
 
 from stepdoctor.facts import Crash, Place
+from stepdoctor.findings.units import size
 from stepdoctor.rules.keeping import words_in
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis
 from stepdoctor.rules.wording import count
 
 

@@ -25,8 +25,9 @@ A layer's output grows with the batch, and is put down to the batch's size.
 """
 
 from stepdoctor.facts import Crash
+from stepdoctor.findings.units import size
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis
 
 
 class OomLargeTensor(Rule):

@@ -26,8 +26,9 @@ None: it speaks only after a crash.
 """
 
 from stepdoctor.facts import Crash, outermost
+from stepdoctor.findings.units import size
 from stepdoctor.rules.rule import Rule, Says
-from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, size, training_needs
+from stepdoctor.rules.shortages import CONSEQUENCES, cause_of, diagnosis, training_needs
 
 
 class OomModelTooLarge(Rule):

@@ -24,26 +24,20 @@ Layers without parameters, such as `nn.ReLU()(x)`, are quiet. So are lazy layers
 that meta-learning makes and adapts.
 """
 
-from stepdoctor.facts import Backward, Place, Review, Weight
+from stepdoctor.facts import Place, Review, Weight
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Outsiders
+from stepdoctor.rules.standing import outsiders
 from stepdoctor.rules.wording import count
 
 
 class LayerMadeInForward(Rule):
     explains = ("not-in-optimizer", "unregistered-layer", "stale-optimizer")
 
-    def __init__(self) -> None:
-        self._outsiders = Outsiders()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._outsiders.note(backward)
-
     def on_review(self, review: Review) -> Says:
         if not any(optimizer.steps for optimizer in review.optimizers):
             return
         by_line: dict[Place | None, dict[int, Weight]] = {}
-        for weight, backward in self._outsiders.unmoved().items():
+        for weight, backward in outsiders(review).items():
             layer = weight.layer
             if not (layer and (layer.copied or layer.loaded)):
                 by_line.setdefault(weight.place, {}).setdefault(backward.step, weight)

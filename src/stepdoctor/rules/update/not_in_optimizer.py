@@ -29,19 +29,13 @@ a fixed network that both the prediction and the target pass through.
 from stepdoctor.facts import Backward, Review, Weight
 from stepdoctor.facts.lineage import ancestors, weights_behind
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Outsiders
+from stepdoctor.rules.standing import outsiders
 from stepdoctor.rules.wording import count, names
 
 
 class NotInOptimizer(Rule):
-    def __init__(self) -> None:
-        self._outsiders = Outsiders()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._outsiders.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        outside = self._outsiders.unmoved()
+        outside = outsiders(review)
         stepping = [optimizer for optimizer in review.optimizers if optimizer.steps >= 2]
         if not outside or not stepping:
             return

@@ -26,23 +26,17 @@ Master copies and meta-learning, where the script hands the gradients over, are 
 optimizer's parameters do get gradients.
 """
 
-from stepdoctor.facts import Backward, Optimizer, Review, Weight
+from stepdoctor.facts import Optimizer, Review, Weight
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Outsiders
+from stepdoctor.rules.standing import outsiders
 from stepdoctor.rules.wording import count, names
 
 
 class StaleOptimizer(Rule):
     explains = ("not-in-optimizer", "missing-step", "ineffective-clipping", "missing-zero-grad")
 
-    def __init__(self) -> None:
-        self._outsiders = Outsiders()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._outsiders.note(backward)
-
     def on_review(self, review: Review) -> Says:
-        outside = list(self._outsiders.unmoved())[:256]
+        outside = list(outsiders(review))[:256]
         for optimizer in review.optimizers:
             if not outside or optimizer.steps < 2:
                 continue

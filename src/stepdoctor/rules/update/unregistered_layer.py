@@ -27,26 +27,20 @@ A list that hides a teacher on purpose is quiet if the teacher is frozen or runs
 as is one whose parameters are given to an optimizer by hand.
 """
 
-from stepdoctor.facts import Backward, Layer, Review, Weight
+from stepdoctor.facts import Layer, Review, Weight
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
-from stepdoctor.rules.standing import Outsiders
+from stepdoctor.rules.standing import outsiders
 from stepdoctor.rules.wording import count, names
 
 
 class UnregisteredLayer(Rule):
     explains = ("not-in-optimizer", "dropout-ignores-eval")
 
-    def __init__(self) -> None:
-        self._outsiders = Outsiders()
-
-    def on_gradients(self, backward: Backward) -> None:
-        self._outsiders.note(backward)
-
     def on_review(self, review: Review) -> Says:
         if not any(optimizer.steps for optimizer in review.optimizers):
             return
         groups: dict[str, list[tuple[Layer | Weight, Weight]]] = {}
-        for weight in self._outsiders.unmoved():
+        for weight in outsiders(review):
             chain: list[Layer | Weight] = [weight, *(weight.layer.ancestry if weight.layer else ())]
             if hidden := next((part for part in chain if part.container), None):
                 groups.setdefault(hidden.attribute.partition("[")[0], []).append((hidden, weight))
