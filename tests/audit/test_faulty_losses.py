@@ -132,7 +132,7 @@ def root_of_error(pred, target):
 
 @fault("non-finite", "equal to", lambda: [F.normalize(t) for t in pair()])
 def angle(a, b):
-    return (a * b).sum(1).clamp(-1, 1).acos().mean()  # here
+    return (a * b).sum(1).acos().mean()  # here
 
 
 @fault("non-finite", "two equal rows", lambda: pair()[:1])

@@ -157,8 +157,11 @@ class Tagger(nn.Module):
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, torch.tensor([0, 1])),
+        pytest.param(lambda model: torch.jit.script(model), marks=pytest.mark.torchscript),
+        pytest.param(
+            lambda model: torch.jit.trace(model, torch.tensor([0, 1])),
+            marks=pytest.mark.torchscript,
+        ),
         lambda model: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model))),
         lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
     ],

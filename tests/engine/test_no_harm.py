@@ -133,6 +133,8 @@ def state_after(variables):
 @pytest.mark.parametrize("trace_at", [None, "all"])
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_results_are_bit_identical(name, trace_at):
+    if "torch.jit" in SCRIPTS[name] and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     plain = state_after(run_plain(SCRIPTS[name]))
     others = random.getstate(), np.random.get_state()[1].tolist()
     watched = assert_quiet(SCRIPTS[name], trace_at=trace_at)

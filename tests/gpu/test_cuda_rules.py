@@ -467,6 +467,7 @@ def test_properties_have_every_attribute_that_torch_declares():
     assert [name for name in names if not hasattr(properties, name)] == []
 
 
+@pytest.mark.torchscript
 def test_loading_torchscript_onto_the_device(tmp_path):
     torch.jit.trace(nn.Linear(2, 2), host(1, 2)).save(tmp_path / "traced.pt")
     assert torch.jit.load(tmp_path / "traced.pt", map_location="cuda")(cuda(1, 2)).is_cuda
@@ -641,6 +642,7 @@ def ones_beside(tensor):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.torchscript
 def test_torchscript():
     layer = torch.jit.script(nn.TransformerEncoderLayer(2, 1, 4).cuda())
     assert layer(cuda(3, 1, 2)).is_cuda

@@ -163,6 +163,7 @@ def test_the_hugging_face_trainer(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.torchscript  # PyTorch Geometric needs it to import.
 def test_pytorch_geometric(is_wrapped):
     geometric = pytest.importorskip("torch_geometric")
 

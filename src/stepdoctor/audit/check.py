@@ -120,9 +120,8 @@ class _Examination:
             others = (subject.run(t.inputs) for t in chain(far, hard_inputs(subject)))
             if result.loss or not any(o.steepest or o.loss for o in others if not o.error):
                 audit.flat_at = result.loss
-                audit.killer = (
-                    next(iter(seen.backward.killers.values()), None) if seen.backward else None
-                )
+                reached = (seen.backward.reached if seen.backward else None) or ()
+                audit.killer = next((weight.killer for weight in reached if weight.killer), None)
 
     def _try_hard_inputs(self) -> None:
         subject, has_failed = self._subject, False

@@ -80,6 +80,7 @@ class Weight:
     """Its gradient's norm when last measured."""
     killer: "Value | None" = None
     """The call that last turned a real gradient, on its way here, into zeros."""
+    loss_when_killed: float | None = None
     largest_gradient: float = 0.0
     moved: bool = False
     stuck_share: float = 0.0

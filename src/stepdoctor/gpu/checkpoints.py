@@ -83,7 +83,8 @@ def install(machine: Machine, patches: Patches) -> None:
             return original(f, map_location, *args, **kw)
         return original(f, "cpu", *args, **kw).to(map_location)
 
-    patches.wrap(torch.jit, "load", load_script)
+    if hasattr(torch.jit, "load"):  # TorchScript is gone from torch 2.16.
+        patches.wrap(torch.jit, "load", load_script)
     patches.wrap(serialization, "_save", save)
     patches.wrap(serialization, "_load", load)
     patches.wrap(torch.storage.TypedStorage, "__reduce__", reduce)

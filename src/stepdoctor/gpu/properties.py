@@ -26,6 +26,7 @@ class DeviceProperties:
         self.total_memory = card.total_memory
         self.multi_processor_count = card.chip.multiprocessors
         self.clock_rate = card.chip.clock_mhz * 1000
+        self.xcc_count = None
         self.memory_clock_rate = card.chip.memory_clock_mhz * 1000
         self.memory_bus_width = card.chip.bus_bits
         self.L2_cache_size = int(card.chip.cache_mib * MIB)

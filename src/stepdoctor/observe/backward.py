@@ -315,8 +315,7 @@ class Backwards:
                 weight.gradient = event.after.get(weight)
                 if weight.is_parameter and weight.gradient and len(registry.outsiders) < 2_000:
                     registry.outsiders.setdefault(weight, event)
-        # A loss of zero, such as a hinge that is satisfied, has no gradient to give.
-        if call.flow is not None and event.loss != 0:
+        if call.flow is not None:
             starved = {
                 node: weight
                 for node, tensor in graph.leaves.items()
@@ -324,7 +323,7 @@ class Backwards:
             }
             for leaf, node in (call.flow.killers(graph, list(starved)) if starved else {}).items():
                 if killer := self._scene.recorder.maker_of(node._sequence_nr()):
-                    starved[leaf].killer = killer
+                    starved[leaf].killer, starved[leaf].loss_when_killed = killer, event.loss
 
     @never_compile
     def _around_grad(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

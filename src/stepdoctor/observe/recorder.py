@@ -36,8 +36,6 @@ _MOST_DIGESTS = 64
 _MOST_SITES = 20_000
 _DEEPEST_STACK = 8
 
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
-
 next_node_number = torch._C._autograd._get_sequence_nr
 
 
@@ -92,16 +90,15 @@ class Recorder:
         """A call with no arguments yet, made from `frame`."""
         stack: list[Place] = []
         callers = []
-        by_library, function = False, ""
+        by_library, function = False, "custom" if _is_inside_function() else ""
         while frame is not None:
             if is_users(frame):
                 if len(stack) < _DEEPEST_STACK:
                     stack.append(self._places.place(frame.f_code, frame.f_lasti))
             elif running := self._registry.running(frame):
                 callers.append(running)
-            elif frame.f_code is _FUNCTION_APPLY:
-                is_checkpoint = "Checkpoint" in frame.f_locals["cls"].__name__
-                function = "checkpoint" if is_checkpoint else "custom"
+            elif function and frame.f_code.co_qualname == "CheckpointFunction.forward":
+                function = "checkpoint"
             elif not stack and not by_library and not is_own(frame.f_code):
                 by_library = str(frame.f_globals.get("__name__")).partition(".")[0] != "torch"
             frame = frame.f_back
@@ -324,6 +321,12 @@ class Recorder:
     def forget(self) -> None:
         self.values.clear()
         self._producers.clear()
+
+
+def _is_inside_function() -> bool:
+    """An `autograd.Function`'s forward runs with both kinds of gradient off."""
+    is_any_on = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not is_any_on and not torch.is_inference_mode_enabled()
 
 
 def _is_weight(tensor: Tensor) -> bool:

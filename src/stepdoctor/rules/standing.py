@@ -15,6 +15,8 @@ def lasting_kills(review: Review) -> list[tuple[Value, list[Weight]]]:
         killer, since = weight.killer, weight.silent_since
         if killer is None or since is None or weight.steps_measured < 3:
             continue
+        if weight.loss_when_killed == 0:
+            continue  # A loss of zero, such as a hinge that is satisfied, has no gradient to give.
         if not weight.steps_with_signal or review.step - since >= 10:
             site = killer.place, killer.layer, killer.op
             victims.setdefault(site, (killer, []))[1].append(weight)
