@@ -98,6 +98,7 @@ def test_virtual_gpu_and_an_ignored_rule(folder):
     result = folder.run("--gpu", "t4", "--ignore", "graph-cut", "train.py")
     assert (result.returncode, result.stdout) == (0, "cuda:0\n")
     assert "graph-cut" not in result.stderr
+    assert "peak GPU memory" in result.stderr
 
 
 def test_lightning_shuts_down_gracefully_on_sigterm(folder):

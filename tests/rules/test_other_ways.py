@@ -483,6 +483,17 @@ for step in range(6):
 """,
         "same batch",
     ),
+    "a test set scored with NumPy, in training mode": (
+        "evaluated-in-train-mode",
+        """
+model.insert(2, nn.Dropout())
+for step in range(6):
+    update(F.cross_entropy(model(x), y))
+with torch.no_grad():
+    guesses = model(x + 1).argmax(1).numpy()  # found here
+""",
+        "model.eval()",
+    ),
     "a list of errors with their graphs": (
         "graph-kept-alive",
         """

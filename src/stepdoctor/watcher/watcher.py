@@ -90,7 +90,7 @@ class Watcher:
             observer.scene.run("final checks", lambda: observer.settle(finished=finished))
             observer.scene.run("summary", self._summarise)
         self.report.unwatched = [what for what in self.report.unwatched if what != _NO_STEP]
-        if not (self.report.steps or self.report.disabled or self.report.findings):
+        if not self.report.steps and not self.report.disabled:
             self.blind_to(_NO_STEP)
 
     def close(self, *, finished: bool = True) -> None:

@@ -30,7 +30,7 @@ Monte Carlo dropout, which runs the same input more than once.
 from collections.abc import Iterator
 
 from stepdoctor.facts import Trace, Value
-from stepdoctor.facts.lineage import ancestors, parameters_behind
+from stepdoctor.facts.lineage import ancestors, parameters_behind, source_of
 from stepdoctor.rules.passes import batch_norm_state, dropout_state, kind_of
 from stepdoctor.rules.rule import Diagnosis, Rule, Says
 from stepdoctor.rules.terms import LOSSES
@@ -63,7 +63,7 @@ def _is_noisy(value: Value) -> bool:
 
 
 def _scores_of(noisy: list[Value], trace: Trace) -> Iterator[tuple[Value, Value]]:
-    """(noisy call, comparison) wherever a model's output meets data outside the model."""
+    """(noisy call, comparison) wherever a model's output is held against labels."""
     tainted = {value: value for value in noisy}
     for value in trace.values if noisy else ():
         origins = [tainted[source] for source in value.inputs if source in tainted]
@@ -76,6 +76,11 @@ def _scores_of(noisy: list[Value], trace: Trace) -> Iterator[tuple[Value, Value]
         if value.op in scores and len(origins) == 1 < len(value.inputs) and is_outside:
             labels = [source for source in value.inputs if source not in tainted]
             if not value.tracked and not parameters_behind(labels[0]):
+                yield first, value
+        elif value.op in ("numpy", "array", "tolist") and trace.step > 3 and not first.grad_enabled:
+            # Scored outside torch. In the first steps it is more likely an agent that acts.
+            classes = source_of(value.inputs[0])
+            if classes.op in ("argmax", "max") and classes.numel > 1 and not trace.backwards:
                 yield first, value
 
 
