@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from stepdoctor.facts import Place
 from stepdoctor.findings import MemoryLine, Report
-from stepdoctor.rules.shortages import size
+from stepdoctor.findings.units import size
 
 if TYPE_CHECKING:
     from stepdoctor.observe.devices import Devices
