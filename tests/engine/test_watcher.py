@@ -85,7 +85,7 @@ def test_the_history_has_every_loss_of_a_short_run():
     history = outcome.report.history
     assert [(s.step, s.loss) for s in history] == list(enumerate(outcome.variables["losses"]))
     assert {sample.learning_rate for sample in history} == {0.01}
-    assert history[96].gradient_norm > 0
+    assert history[64].gradient_norm > 0
     assert [(layer.name, layer.state) for layer in outcome.report.layers] == [
         ("model[0]", "flowing"),
         ("model[2]", "flowing"),

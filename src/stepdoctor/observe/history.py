@@ -23,7 +23,7 @@ class History:
     @property
     def wants_gradient_norm(self) -> bool:
         """It costs a pass over every gradient, so only some of the kept points have one."""
-        return self.current.step % max(32, 2 * self._stride) == 0
+        return self.current.step % max(64, 2 * self._stride) == 0
 
     def advance(self, step: int) -> None:
         """Close the current point and open that of `step`."""

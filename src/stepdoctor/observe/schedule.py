@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+_BATCH = 64
 _FIRST_STEPS = 4
 _MOST_NOVELTIES = 96
 _MOST_ON_SUSPICION = 48
@@ -31,10 +32,14 @@ class Schedule:
 
     def uneventful_from(self, step: int) -> int:
         """How many steps from this one on are not inspected, and end with nothing to do."""
-        due = [1 << step.bit_length(), (step // 32 + 1) * 32, *(s for s in self._asked if s > step)]
+        due = [
+            1 << step.bit_length(),
+            (step // _BATCH + 1) * _BATCH,
+            *(s for s in self._asked if s > step),
+        ]
         if self._last_step is not None and self._last_step > step:
             due.append(self._last_step)
-        return 0 if self.is_inspected(step) or step % 32 == 0 else min(due) - step - 1
+        return 0 if self.is_inspected(step) or step % _BATCH == 0 else min(due) - step - 1
 
     def is_reviewed(self, step: int) -> bool:
         return step >= 128 and _is_power_of_two(step)
