@@ -30,6 +30,7 @@ class Clock:
         self.leader: Optimizer | None = None
         self._births_at_last_lead = 0
         self._since_leader: Counter[Optimizer] = Counter()
+        self._steps_done = 0
         self.backwards = 0
         self.backwards_this_step = 0
         self.clearings = 0
@@ -41,7 +42,7 @@ class Clock:
 
     @property
     def steps(self) -> int:
-        return self._scene.step if self.leader else self.backwards
+        return self._steps_done if self.leader else self.backwards
 
     @property
     def is_inspecting(self) -> bool:
@@ -73,7 +74,7 @@ class Clock:
         """From now on, a step is one of this optimizer's updates."""
         self.leader = first
         if self._counts_backwards:  # Those calls were not steps after all.
-            self._scene.step = 0
+            self._scene.step = self._steps_done = 0
             self._scene.schedule.restart(0)
             self._history.restart()
 
@@ -93,6 +94,7 @@ class Clock:
 
     def _advance(self, step: int) -> None:
         scene, schedule = self._scene, self._scene.schedule
+        self._steps_done = step  # Already, in case a finding in the trace ends the run.
         self.end_trace()
         scene.step = step
         self._history.advance(step)

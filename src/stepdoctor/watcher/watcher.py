@@ -22,7 +22,7 @@ from stepdoctor.watcher.settings import Settings, known_rules
 if TYPE_CHECKING:
     from stepdoctor.observe.observer import Observer
 
-_NO_STEP = "no training step: neither backward() nor an optimizer's step() ran in this process"
+_NO_STEP = "no training step: no backward() or optimizer's step() was completed in this process"
 
 
 class Watcher:
