@@ -1,5 +1,6 @@
 """What a watch concludes: findings, and the report that holds them."""
 
+from stepdoctor.findings.edits import Edit, Replacement
 from stepdoctor.findings.report import (
     NO_STEP,
     Finding,
@@ -18,6 +19,7 @@ from stepdoctor.findings.report import (
 
 __all__ = [
     "NO_STEP",
+    "Edit",
     "Finding",
     "LayerGradient",
     "LearningVerdict",
@@ -25,6 +27,7 @@ __all__ = [
     "ParameterSummary",
     "PeakMemory",
     "Related",
+    "Replacement",
     "Report",
     "Sample",
     "Severity",

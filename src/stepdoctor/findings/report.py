@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepdoctor.findings.credentials import masked
+from stepdoctor.findings.edits import Edit
 from stepdoctor.findings.units import size
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ class _Quoting:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name in ("message", "label", "source", "fix"):
+            if name in ("message", "label", "source", "fix", "no_edit"):
                 setattr(self, name, masked(value))
             elif name in ("evidence", "disabled"):
                 setattr(self, name, list(map(masked, value)))
@@ -63,6 +64,10 @@ class Finding(_Quoting):
     """Further lines with this rule's finding, past the limit for one rule."""
     ranks: list[int] = field(default_factory=list)
     """The ranks that have it, if it was merged from their reports."""
+    edits: list[Edit] = field(default_factory=list)
+    """Alternative repairs, best first. No run has tried them."""
+    no_edit: str = ""
+    """Why no edit of a file can make the fix, as when the value was given on the command line."""
 
     @property
     def key(self) -> tuple[str, str | None, int | None]:
