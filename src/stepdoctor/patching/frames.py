@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Call = tuple[CodeType, int]
 """A code object, and the offset of the instruction that it is running."""
 
@@ -49,6 +50,12 @@ def claim_as_users(entry: str) -> None:
 
 def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith((_OWN_FOLDER, WRAPPER_FILE)) or code.co_name == STAND_IN
+
+
+def skipped(function: Function) -> Function:
+    """For a function that passes the script's call on: warnings skip its frame."""
+    function.__code__ = function.__code__.replace(co_filename=WRAPPER_FILE)
+    return function
 
 
 def stand_in(caller: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:

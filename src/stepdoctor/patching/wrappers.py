@@ -8,15 +8,14 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from stepdoctor.patching.frames import WRAPPER_FILE, is_own, stand_in
+from stepdoctor.patching.frames import is_own, skipped, stand_in
 from stepdoctor.patching.tracebacks import past_own_frames
 from stepdoctor.torch_compat.compiler import Function, never_compile
 
 
 def transparent(function: Function) -> Function:
     """For a function that passes the script's call on: warnings and the compiler skip its frame."""
-    function.__code__ = function.__code__.replace(co_filename=WRAPPER_FILE)
-    return never_compile(function)
+    return never_compile(skipped(function))
 
 
 def wrapper_for(owner: Any, name: str, arounds: list[Callable[..., Any]]) -> Callable[..., Any]:

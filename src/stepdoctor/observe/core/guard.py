@@ -1,9 +1,7 @@
 """The boundary between our code and the script's."""
 
-import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,6 +11,7 @@ from stepdoctor.observe.core.bus import EventBus
 from stepdoctor.observe.core.fast_path import FastPath
 from stepdoctor.patching.allocations import active_tracker
 from stepdoctor.patching.frames import is_internal_work
+from stepdoctor.patching.listening import reason_for
 from stepdoctor.patching.modes import hidden_from_script
 from stepdoctor.patching.tracebacks import is_from_signal_handler
 from stepdoctor.patching.wrappers import transparent
@@ -116,9 +115,7 @@ class Guard:
         if is_device_lost(error):  # The script's own next call will fail too.
             self.bus.publish(Unwatched("device-lost", "what followed a failed kernel"))
         else:
-            self.bus.publish(PartDisabled(part, f"{type(error).__name__}: {error}"))
-            if os.environ.get("STEPDOCTOR_DEBUG"):
-                traceback.print_exception(error)
+            self.bus.publish(PartDisabled(part, reason_for(error)))
 
 
 @never_compile_within
