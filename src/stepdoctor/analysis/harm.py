@@ -8,6 +8,15 @@ _SHORT_RUN = 30
 """Steps. Even a sound run may still be at its floor before this."""
 _GOOD_SHARE, _AT_FLOOR = 0.5, 0.95
 """Of the loss of the best constant answer: a run has learnt well, or has learnt nothing."""
+_SOLVED = 0.1
+"""Of that loss: so little is left to learn that no fault can have cost much."""
+
+
+def has_solved(summary: RunSummary) -> bool:
+    """It has learnt nearly all there is, so what may be deliberate has done no harm."""
+    learning = summary.learning
+    is_low = learning.end is not None and 0 <= learning.end <= _SOLVED * (learning.floor or 0)
+    return learning.is_final and learning.verdict == "learning" and is_low
 
 
 def has_failed(summary: RunSummary) -> bool:

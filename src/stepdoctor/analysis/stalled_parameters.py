@@ -76,14 +76,19 @@ def untrained_parameters(summary: RunSummary) -> dict[ParameterInfo, TracedBackw
     return {p: b for p, b in outside if p.last_reached > b.step or summary.step <= b.step + 1}
 
 
+def only_use(parameter: ParameterInfo, loss: TracedTensor | None) -> TracedTensor | None:
+    """The call, if a new layer's parameter serves this loss just once, in training mode."""
+    module = parameter.module
+    if not (loss and module) or any(up.loaded or up.copied for up in module.ancestry):
+        return None
+    uses = [v for v in ancestors(loss) if any(s.parameter is parameter for s in v.inputs)]
+    return uses[0] if len(uses) == 1 and all(mode for _, mode in uses[0].callers) else None
+
+
 def is_random_in(parameter: ParameterInfo, loss: TracedTensor | None) -> bool:
     """It has the weights that its layer drew, and serves this loss once, in training mode."""
-    module, written = parameter.module, parameter.written
-    if not (loss and module and written) or any(up.loaded or up.copied for up in module.ancestry):
-        return False
-    uses = [v for v in ancestors(loss) if any(s.parameter is parameter for s in v.inputs)]
-    is_training = all(mode for use in uses for _, mode in use.callers)
-    return len(uses) == 1 and is_training and not written.by_library
+    written = parameter.written
+    return bool(written and not written.by_library and only_use(parameter, loss))
 
 
 def frozen_near(loss: TracedTensor) -> list[ParameterInfo]:

@@ -25,17 +25,20 @@ nothing.
 
 Targets, teachers and straight-through estimators are quiet, as their weights are trained by another
 path or by none. Part of a model that runs under `no_grad` or in eval mode is taken as frozen on
-purpose, and gets a note, unless it has random weights and a long run does not learn. A fixed
-network whose output is the target of a trained one gets a note too.
+purpose, and gets a note, unless it has random weights and a long run does not learn. So does a
+plain `detach()` after loaded weights, under an `if`, or in a run that learns its task all the same.
+Each is a warning if the run fails. A fixed network whose output is a target gets a note too.
 """
 
+import ast
 from dataclasses import replace
 from itertools import islice
 
 from stepdoctor.analysis.calls import first_input
 from stepdoctor.analysis.graph_cuts import cuts_behind, explain, is_without_gradients
-from stepdoctor.analysis.harm import LONG_RUN, has_failed
+from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_solved
 from stepdoctor.analysis.stalled_parameters import frozen_near, is_random_in, never_had_gradient
+from stepdoctor.analysis.syntax import is_conditional
 from stepdoctor.analysis.wording import count, names
 from stepdoctor.facts import (
     Crash,
@@ -128,6 +131,7 @@ class GraphCut(Rule):
                 continue  # A target network.
             why = explain(cut)
             is_fixed = is_copy or _looks_frozen(cut, stalled) or _is_target(cut, backward)
+            is_fixed |= _may_freeze(cut, stalled, backward, summary)
             is_meant = is_fixed and cut.function != "checkpoint"
             if has_failed(summary) and summary.step >= LONG_RUN and not _is_target(cut, backward):
                 is_meant &= not is_random_in(stalled[0], backward.root)
@@ -183,6 +187,24 @@ def _judge_without_optimizer(backward: TracedBackward) -> RuleOutput:
 def _looks_frozen(cut: TracedTensor, parameters: list[ParameterInfo]) -> bool:
     uses = (v for v in ancestors(cut) if any(source.parameter in parameters for source in v.inputs))
     return is_without_gradients(cut) or any(use.callers and not use.callers[0][1] for use in uses)
+
+
+def _may_freeze(
+    cut: TracedTensor, stalled: list[ParameterInfo], backward: TracedBackward, summary: RunSummary
+) -> bool:
+    """A `detach()` before trained layers, where the run shows a reason for it or no harm."""
+    if cut.op != "detach" or any(not p.is_nn_parameter for p in backward.reached):
+        return False  # With `requires_grad_()` after it, the script does want a gradient there.
+    modules = [up for p in stalled if p.module for up in p.module.ancestry]
+    is_trained = any(module.loaded or module.is_pretrained for module in modules)
+    is_optional = is_conditional(cut.location, cut.inputs[0].location) or any(
+        isinstance(node, ast.IfExp) for node in ast.walk(_statement(cut))
+    )
+    return (is_trained or is_optional or has_solved(summary)) and not has_failed(summary)
+
+
+def _statement(call: TracedTensor) -> ast.AST:
+    return (call.location and call.location.statement) or ast.Pass()
 
 
 def _is_target(cut: TracedTensor, backward: TracedBackward) -> bool:

@@ -80,6 +80,7 @@ class MisdirectedTerm(Rule):
     def on_loss(self, loss: TracedLoss) -> None:
         if next(cuts_behind(loss.root), None) is None:
             return
+        trained = set(reached_parameters(loss.root))
         for term in terms_of(loss.root)[0][:MOST_TERMS]:
             reaches = {p for p in reached_parameters(term.value) if p.is_nn_parameter}
             if not reaches or term.joined_by is None:
@@ -88,7 +89,8 @@ class MisdirectedTerm(Rule):
             constants = [value for value in given if not value.requires_grad][:_MOST_LAYERS]
             if cut := next((cut for value in constants for cut in cuts_behind(value)), None):
                 loses = [p for p in parameters_behind(cut) if p.optimized and p not in reaches]
-                if loses and cut.is_float:
+                # A loss that trains none of them, as a discriminator's, is not meant for them.
+                if loses and cut.is_float and not trained.isdisjoint(loses):
                     key = loss.location, cut.location, term.value.location
                     self._suspects.setdefault(key, _Suspect(cut, loss.location, reaches, loses))
 

@@ -24,9 +24,11 @@ Those steps take their full time and change nothing.
 
 A warm-up from zero and a decay that reaches zero at the end are quiet, and so is training after a
 range test. `ReduceLROnPlateau` lowers the rate when there is nothing left to learn, so it gets a
-note. So does a constant rate of zero beside an optimizer that trains, which freezes one part.
+note. So does a tiny rate in a run that has learnt its task, and a constant rate of zero beside an
+optimizer that trains, which freezes one part.
 """
 
+from stepdoctor.analysis.harm import has_solved
 from stepdoctor.analysis.wording import number
 from stepdoctor.facts import RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
@@ -54,8 +56,10 @@ class LearningRateZero(KnowsUpdates, Rule):
             size = "zero" if rates.latest == 0 else "next to zero"
             others_train = any(other.rates.peak for other in histories)
             is_frozen = others_train and not (rates.peak or optimizer.scheduler)
+            is_done = optimizer.scheduler == "ReduceLROnPlateau"
+            is_done |= rates.latest > 0 and has_solved(summary)
             yield Diagnosis(
-                "note" if is_frozen or optimizer.scheduler == "ReduceLROnPlateau" else "warning",
+                "note" if is_frozen or is_done else "warning",
                 schedule_location(history),
                 message=f"the learning rate has been {size} for {wasted} of {steps} steps",
                 label=f"this {optimizer.scheduler or 'line'} sets it",

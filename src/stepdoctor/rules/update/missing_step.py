@@ -24,12 +24,14 @@ Long accumulation is quiet, as the gradients are not cleared meanwhile. So is an
 another one wraps, whose weights do move, and a backward call for the gradient of an input. A second
 optimizer whose `step()` is in the script, but was not reached in this run, gets a note. So does
 an idle optimizer where the script multiplies or squares the gradients, as SNIP and Fisher scores
-do.
+do, or lets them add up and reads them after the loop.
 """
 
+import ast
 import re
 
 from stepdoctor.analysis.stalled_parameters import has_stepped
+from stepdoctor.analysis.syntax import loop_around, words_in
 from stepdoctor.analysis.wording import count
 from stepdoctor.facts import (
     Backward,
@@ -99,9 +101,12 @@ class MissingStep(Rule):
                 held = count(len(parameters), "parameter")
                 severity: Severity = "error" if is_only_one and is_cleared else "warning"
                 is_waiting = not is_only_one and _is_stepped_in_source(optimizer)
+                backward = self._reached_by[reached]
+                is_scored = not self._scored.isdisjoint(parameters)
+                is_scored |= not is_cleared and _reads_gradients_later(backward)
                 yield Diagnosis(
-                    "note" if is_waiting or self._scored.intersection(parameters) else severity,
-                    self._reached_by[reached].location,
+                    "note" if is_waiting or is_scored else severity,
+                    backward.location,
                     message=f"`{name}.step()` is never called, so the weights are never updated",
                     label="these gradients are never applied",
                     evidence=[f"after {calls}, none of its {held} has changed"],
@@ -122,6 +127,15 @@ def _is_score(call: TracedTensor) -> bool:
 def _serves_inputs(backward: TracedBackward) -> bool:
     """The script takes the gradient of an input, as for a saliency map or an attack."""
     return any(p.is_grad_used and not (p.is_nn_parameter or p.optimized) for p in backward.reached)
+
+
+def _reads_gradients_later(backward: Backward) -> bool:
+    """The source reads a `.grad` outside the loop, where no trace saw it."""
+    at = backward.location
+    loop = loop_around(at) if at else None
+    nodes = set(at.source.nodes) - set(ast.walk(loop)) if at and loop else ()
+    reads = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
+    return any(node.attr == "grad" and "autograd" not in words_in(node) for node in reads)
 
 
 def _is_stepped_in_source(optimizer: OptimizerInfo) -> bool:

@@ -23,19 +23,22 @@ to be fixed, its gradients cost time and memory for nothing.
 
 Leaving a module out is also a way to freeze it, so this is a note unless all signs point to a
 mistake: the module has its initial weights, is in training mode, follows trained layers, and is not
-a fixed network that both the prediction and the target pass through. A module with random weights
-before the trained layers is a warning only if a long run does not learn.
+a fixed network that both the prediction and the target pass through. It stays a note if the
+optimizer's arguments exclude the module by name, or if the run learns its task all the same. Any
+module with random weights is a warning if a long run does not learn.
 """
 
-from stepdoctor.analysis.harm import LONG_RUN, has_failed
-from stepdoctor.analysis.stalled_parameters import is_random_in, untrained_parameters
+import ast
+
+from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_solved
+from stepdoctor.analysis.stalled_parameters import is_random_in, only_use, untrained_parameters
+from stepdoctor.analysis.syntax import names_in, words_in
 from stepdoctor.analysis.wording import count, location_of, names
 from stepdoctor.facts import (
     OptimizerInfo,
     ParameterInfo,
     RunSummary,
     TracedBackward,
-    ancestors,
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
@@ -58,10 +61,12 @@ class NotInOptimizer(Rule):
                 and summary.step >= LONG_RUN
                 and any(is_random_in(p, outside[p].root) for p in parameters[:_MOST_EXAMINED])
             )
+            is_slip = summary.finished and not has_solved(summary)
+            is_slip &= any(not _is_excluded(p, optimizer) for p in forgotten)
             parameters = forgotten or parameters
             owner, steps = parameters[0].module or parameters[0], count(summary.step, "step")
             yield Diagnosis(
-                "warning" if (forgotten and summary.finished) or is_harmful else "note",
+                "warning" if is_slip or is_harmful else "note",
                 location_of(optimizer, owner),
                 message=f"no optimizer holds {names(parameters)}",
                 label="not among these parameters",
@@ -81,13 +86,21 @@ def _model_of(parameter: ParameterInfo) -> object:
 
 
 def _looks_forgotten(parameter: ParameterInfo, backward: TracedBackward) -> bool:
-    module, root, written = parameter.module, backward.root, parameter.written
-    if not (root and module) or any(up.loaded or up.copied for up in module.ancestry):
+    module, written = parameter.module, parameter.written
+    use = only_use(parameter, backward.root)
+    if not (use and module) or use.by_library:
         return False
-    uses = [v for v in ancestors(root) if any(s.parameter is parameter for s in v.inputs)]
-    if len(uses) != 1 or uses[0].by_library or not all(mode for _, mode in uses[0].callers):
-        return False
-    follows_trained = any(p.optimized and p.module for p in reached_parameters(uses[0]))
+    follows_trained = any(p.optimized and p.module for p in reached_parameters(use))
     is_move = written and written.by_library and "data" in written.op  # As `Module.to` does.
     was_set_by_hand = written and written.location != module.location and not is_move
     return follows_trained and not was_set_by_hand
+
+
+def _is_excluded(parameter: ParameterInfo, optimizer: OptimizerInfo) -> bool:
+    """A comprehension that chooses the optimizer's parameters names it in a condition."""
+    at = optimizer.location
+    given = [at, *map(at.definition, names_in(at.node))] if at else []
+    nodes = (node for each in given if each and each.node for node in ast.walk(each.node))
+    tests = (test for node in nodes if isinstance(node, ast.comprehension) for test in node.ifs)
+    words = {word.strip(".") for test in tests for word in words_in(test) if isinstance(word, str)}
+    return not words.isdisjoint(parameter.name.split(".")[1:-1])

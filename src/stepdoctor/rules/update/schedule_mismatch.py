@@ -31,7 +31,8 @@ Nothing is raised. The run trains at a rate that nobody chose, often a small par
 ## Lookalikes
 
 A short test with the schedule of a long run gets a note, as does a run that learns well during its
-warm-up. Warm restarts, cyclical rates and range tests are quiet. So is a run that was ended early.
+warm-up, or that has learnt its task before an early decay. Warm restarts, cyclical rates, range
+tests and a new scheduler for each task are quiet. So is a run that was ended early.
 """
 
 import ast
@@ -39,7 +40,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_lagged
+from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_lagged, has_solved
 from stepdoctor.analysis.syntax import loop_around, statements_near, words_in
 from stepdoctor.analysis.wording import count, number
 from stepdoctor.facts import (
@@ -149,7 +150,8 @@ class ScheduleMismatch(KnowsUpdates, Rule):
         rates, length = history.rates, scheduler.settings.get(name)
         if scheduler.settings.get("num_cycles", 0) >= 1:
             return None
-        if not length or rates.turns < 2:
+        # A new scheduler for each task makes the rate rise again, too.
+        if not length or rates.turns < 2 or scheduler.position <= length:
             return None
         is_epochs = bool(self._epoch) and round(rates.updates / self._epoch) == length
         return _Mismatch(
@@ -175,7 +177,8 @@ class ScheduleMismatch(KnowsUpdates, Rule):
         if scheduler.mode:  # It lowers the rate of a run that has nothing to learn, too.
             is_certain &= has_epochs
         else:
-            is_certain |= end < self._epoch or _has_length_of_outer_loop(history, scheduler)
+            is_certain |= end < self._epoch and not has_solved(summary)
+            is_certain |= _has_length_of_outer_loop(history, scheduler)
         return _Mismatch(
             is_certain,
             f"the learning rate has decayed after {end + 1:,} of {rates.updates:,} updates",
@@ -249,11 +252,14 @@ def _never_moves(
 ) -> _Mismatch | None:
     rates = history.rates
     evidence = f"the learning rate was {number(rates.first)} in all {rates.updates:,} updates"
-    is_in_loop = scheduler.location is not None and loop_around(scheduler.location) is not None
-    is_repeated = len(history.schedulers) >= _REPEATED * (1 if is_in_loop else 2)
+    loop = loop_around(scheduler.location) if scheduler.location else None
+    is_repeated = len(history.schedulers) >= _REPEATED * (1 if loop else 2)
     if is_repeated and all(each.position <= 1 for each in history.schedulers):
         message = "the scheduler is built anew again and again, so it never gets past its start"
-        return _Mismatch(True, message, evidence, "build it once, before the loop")
+        # Where it is stepped in a loop of its own, it is built for each task, and they are short.
+        loops = (loop_around(at) for at, _ in _step_calls(history, scheduler))
+        is_for_task = any(inner and inner is not loop for inner in loops)
+        return _Mismatch(not is_for_task, message, evidence, "build it once, before the loop")
     if scheduler.calls or scheduler.position > 0:
         return None
     is_held_down = rates.first <= _FAR_BELOW * (history.given_rate or 0)
