@@ -34,7 +34,7 @@ import ast
 from dataclasses import replace
 from itertools import islice
 
-from stepdoctor.analysis.calls import first_input
+from stepdoctor.analysis.calls import applies_parameters, first_input
 from stepdoctor.analysis.graph_cuts import cuts_behind, explain, is_without_gradients
 from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_solved
 from stepdoctor.analysis.stalled_parameters import frozen_near, is_random_in, never_had_gradient
@@ -195,6 +195,9 @@ def _may_freeze(
     """A `detach()` before trained layers, where the run shows a reason for it or no harm."""
     if cut.op != "detach" or any(not p.is_nn_parameter for p in backward.reached):
         return False  # With `requires_grad_()` after it, the script does want a gradient there.
+    layers = filter(applies_parameters, graph_of(backward.root or cut))
+    if not any(cut in ancestors(layer) for layer in islice(layers, _MOST_CUTS)):
+        return False
     modules = [up for p in stalled if p.module for up in p.module.ancestry]
     is_trained = any(module.loaded or module.is_pretrained for module in modules)
     is_optional = is_conditional(cut.location, cut.inputs[0].location) or any(

@@ -45,7 +45,8 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.update._history import Scaling, is_adaptive, scalings_of_mean
+from stepdoctor.rules.update._history import is_adaptive
+from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean
 
 _SAME = 0.01  # Relative: above the rounding of half precision.
 _HIGH_RATE = 0.5  # For SGD, once it is multiplied by the number of batches.

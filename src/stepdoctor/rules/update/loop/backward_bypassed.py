@@ -37,7 +37,7 @@ from stepdoctor.facts import (
     innermost,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.update._history import scalings_of_mean
+from stepdoctor.rules.update._scalings import scalings_of_mean
 
 _UNSCALED = ("_scale is None", "No inf checks were recorded")
 """A `GradScaler`'s errors for a step whose loss it has not seen."""

@@ -47,15 +47,9 @@ from stepdoctor.facts import (
     ops,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.update._history import (
-    KnowsUpdates,
-    is_adaptive,
-    is_mean,
-    rate_setting,
-    scale_of,
-    schedule_location,
-    weights_of,
-)
+from stepdoctor.rules.update._history import KnowsUpdates, is_adaptive, scale_of, weights_of
+from stepdoctor.rules.update._scalings import is_mean
+from stepdoctor.rules.update.rate._settings import rate_setting, schedule_location
 
 # An update as a share of the weights: one that can do harm; one that replaces them; a sound one.
 _LARGE, _HUGE, _SOUND = 0.1, 1.0, 0.03

@@ -35,24 +35,20 @@ a smoke test on random data.
 
 import math
 from statistics import median
-from typing import NamedTuple
 
 from stepdoctor.analysis.harm import has_failed, has_lagged, has_stalled
 from stepdoctor.analysis.wording import count, number
-from stepdoctor.facts import GradClip, Location, RunSummary, Setting, Trace, UpdateHistory
+from stepdoctor.facts import GradClip, RunSummary, Setting, Trace, UpdateHistory
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import (
     KnowsUpdates,
-    Scaling,
     is_adaptive,
     is_fresh,
-    rate_setting,
-    rounded,
     scale_of,
-    scalings_of_mean,
-    schedule_location,
     weights_of,
 )
+from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean
+from stepdoctor.rules.update.rate._settings import Cause, rate_setting, rounded, schedule_location
 
 _LEAST_UPDATES = 20  # An optimizer with fewer has had no time to move anything.
 _LITTLE, _VERY_LITTLE = 0.1, 0.02  # Of a layer's size. Training from scratch moves it by more.
@@ -66,15 +62,6 @@ _FINE_TUNING, _NO_TEST = 5e-6, 200
 _PRETRAINED = 0.025  # Weights that were not drawn in this run take this share of those rates.
 _NEAR_FLOOR = 0.8  # Of the floor: the run has only begun to learn.
 _MOST_RAISE = 1e4  # The largest factor to suggest at once.
-
-
-class _Cause(NamedTuple):
-    location: Location | None
-    message: str
-    evidence: str
-    fix: str
-    setting: Setting | None = None
-    is_certain: bool = True
 
 
 class UpdateTooSmall(KnowsUpdates, Rule):
@@ -131,7 +118,7 @@ class UpdateTooSmall(KnowsUpdates, Rule):
                 setting=cause.setting,
             )
 
-    def _clipping(self, history: UpdateHistory) -> _Cause | None:
+    def _clipping(self, history: UpdateHistory) -> Cause | None:
         pairs = [
             (clip, math.hypot(*norms) / clip.norm)
             for update in history.measured
@@ -149,62 +136,65 @@ class UpdateTooSmall(KnowsUpdates, Rule):
         is_undone = is_adaptive(history.optimizer) and _gradient(history) > eps
         if clip.limit >= _USUAL_LIMIT or is_undone:
             return None
-        return _Cause(
-            clip.location,
+        return Cause(
+            True,
             f"clipping to {number(clip.limit)} leaves too little of each gradient to learn from",
             f"the gradients' norm was {number(clip.norm)}, and clipping left {share:.1g} of it",
             "raise the limit to about the usual norm of the gradients; 1.0 is common",
             Setting("max_grad_norm", ("max_norm", 1), clip.limit, 1.0),
+            clip.location,
         )
 
-    def _scaled_loss(self, history: UpdateHistory) -> _Cause | None:
+    def _scaled_loss(self, history: UpdateHistory) -> Cause | None:
         own = [scaling for scaling in self._scalings if not scaling.call.by_library]
         factor = math.prod(scaling.factor for scaling in self._scalings) * self._passes
         if not own or not 0 < factor <= _SMALL_FACTOR or is_adaptive(history.optimizer):
             return None
         if history.rates.peak < _least_usual(history):
             return None
-        return _Cause(
-            min(own, key=lambda scaling: scaling.factor).call.location,
+        return Cause(
+            True,
             "the loss is scaled down so far that the updates are too small to learn from",
             f"it is a mean over the batch already, and is then divided by {number(1 / factor)}",
             "call backward on the mean itself, or raise the learning rate by the same factor",
+            location=min(own, key=lambda scaling: scaling.factor).call.location,
         )
 
 
-def _eps(history: UpdateHistory) -> _Cause | None:
+def _eps(history: UpdateHistory) -> Cause | None:
     eps, gradient = history.optimizer.options.get("eps", 0), _gradient(history)
     if eps <= _USUAL_EPS or gradient > _SMALL_FACTOR * eps:
         return None
-    return _Cause(
-        history.optimizer.location,
+    return Cause(
+        True,
         f"an eps of {number(eps)} makes the updates too small to learn from",
         f"the optimizer divides by eps plus the gradient's size, which is {number(gradient)}",
         "use the default eps, which is 1e-8 for Adam",
         Setting("eps", ("eps", 3), eps, 1e-8),
+        history.optimizer.location,
     )
 
 
-def _rate(history: UpdateHistory, distance: float) -> _Cause:
+def _rate(history: UpdateHistory, distance: float) -> Cause:
     rates, given, usual = history.rates, history.given_rate or 0, _least_usual(history)
     is_certain = rates.peak < usual
     if rates.peak <= _SMALL_FACTOR * given and given >= usual:
-        return _Cause(
-            schedule_location(history),
+        return Cause(
+            is_certain,
             f"the schedule keeps the learning rate too low: at most {number(rates.peak)}",
             f"the optimizer was given {number(given)}, and the schedule's value multiplies that",
             "make the schedule a factor that reaches 1; if it computes the whole rate, give the"
             " optimizer `lr=1.0`",
-            is_certain=is_certain,
+            location=schedule_location(history),
         )
     location, setting = rate_setting(history, min(1 / max(distance, 1e-12), _MOST_RAISE))
-    return _Cause(
-        location,
+    return Cause(
+        is_certain,
         f"the learning rate of {number(rates.peak)} {'is' if is_certain else 'may be'} too low",
         "",
         f"raise the learning rate to about {setting.better}",
         setting,
-        is_certain,
+        location,
     )
 
 

@@ -32,7 +32,8 @@ from stepdoctor.analysis.harm import has_solved
 from stepdoctor.analysis.wording import number
 from stepdoctor.facts import RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.update._history import KnowsUpdates, length_setting, schedule_location
+from stepdoctor.rules.update._history import KnowsUpdates
+from stepdoctor.rules.update.rate._settings import length_setting, schedule_location
 
 _ZERO_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.5  # Of the run: more than the tail of a sound decay.
 _LEAST_STEPS = 16  # Fewer waste no time to speak of.
@@ -57,7 +58,7 @@ class LearningRateZero(KnowsUpdates, Rule):
             others_train = any(other.rates.peak for other in histories)
             is_frozen = others_train and not (rates.peak or optimizer.scheduler)
             is_done = optimizer.scheduler == "ReduceLROnPlateau"
-            is_done |= rates.latest > 0 and has_solved(summary)
+            is_done |= bool(history.schedulers) and rates.latest > 0 and has_solved(summary)
             yield Diagnosis(
                 "note" if is_frozen or is_done else "warning",
                 schedule_location(history),

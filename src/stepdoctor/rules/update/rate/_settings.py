@@ -1,0 +1,62 @@
+"""Where the rate and the schedule were chosen, and what to blame there."""
+
+import re
+from typing import NamedTuple
+
+from stepdoctor.analysis.syntax import statements_near
+from stepdoctor.facts import Location, SchedulerInfo, Setting, UpdateHistory
+
+LENGTHS = {
+    "T_max": 1,
+    "T_0": 1,
+    "step_size": 1,
+    "milestones": 1,
+    "total_steps": 2,
+    "total_iters": 3,
+    "num_training_steps": 2,
+}
+"""The arguments that say how long a schedule is, each with its usual position."""
+_MAX_LR = {"OneCycleLR": 1, "CyclicLR": 2}
+_ASSIGNS_RATE = re.compile(r"""\[['"]lr['"]\]\s*[-*/]?=(?!=)""")
+
+
+class Cause(NamedTuple):
+    """One of several causes that a rule tells apart, in the words of its finding."""
+
+    is_certain: bool
+    message: str
+    evidence: str
+    fix: str
+    setting: Setting | None = None
+    location: Location | None = None
+
+
+def rounded(value: float) -> float:
+    """To one digit, for an estimate."""
+    return float(f"{value:.0e}")
+
+
+def rate_setting(history: UpdateHistory, factor: float) -> tuple[Location | None, Setting]:
+    """Where the rate was chosen, and that rate. `factor` times it would be better."""
+    rate = history.given_rate or history.rates.peak
+    better = rounded(rate * factor)
+    for scheduler in history.schedulers:
+        if position := _MAX_LR.get(scheduler.kind):
+            return scheduler.location, Setting("learning_rate", ("max_lr", position), rate, better)
+    return history.optimizer.location, Setting("learning_rate", ("lr", 1), rate, better)
+
+
+def length_setting(scheduler: SchedulerInfo) -> Setting | None:
+    for name, position in LENGTHS.items():
+        if name in scheduler.settings:
+            return Setting("total_steps", (name, position), scheduler.settings[name])
+    return None
+
+
+def schedule_location(history: UpdateHistory) -> Location | None:
+    """The line that changes the rate: a scheduler's, or an assignment to a group's `lr`."""
+    if history.schedulers:
+        return history.schedulers[-1].location or history.optimizer.location
+    optimizer = history.optimizer
+    statements = statements_near([optimizer.first_stepped, optimizer.location])
+    return next((s for s in statements if _ASSIGNS_RATE.search(s.text)), optimizer.location)
