@@ -6,6 +6,7 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+from stepdoctor.editing import Alternative
 from stepdoctor.facts import Event, Location, Probe, Request, Setting, TracedCall
 from stepdoctor.findings import Severity
 
@@ -64,6 +65,10 @@ class Diagnosis:
     """For a note: it becomes a warning if the run does not learn, or diverges."""
     setting: Setting | None = None
     """The value to change. The finding is moved from `location` to where the user chose it."""
+    edits: Sequence[Alternative] = ()
+    """Ways to make the fix, best first. One from a setting's `better` value comes before them."""
+    no_edit: str = ""
+    """Why no edit of a file can make the fix."""
 
 
 RuleOutput = Generator[Diagnosis | Request, Any, None]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from stepdoctor.editing.resolving import Resolver
 from stepdoctor.facts import (
     Crash,
     DataSummary,
@@ -57,6 +58,7 @@ class ReportBuilder:
         self.report, self._ignore = report, ignore
         self.selector = FindingSelector({name: r.explains for name, r in all_rules().items()})
         self._folder = os.path.join(folder or os.getcwd(), "")
+        self._resolver = Resolver(self._path)
         if report.inputs_tried is None:  # A job may be killed before its first summary.
             report.learning = LearningVerdict("unclear", ["the loss has not been judged"])
 
@@ -119,7 +121,7 @@ class ReportBuilder:
         related: dict[object, Related] = {}
         for other, label in diagnosis.related:
             if other and not (at and (at.file, at.line) == (other.file, other.line)):
-                mark = Related(self._path(other), other.line, label, other.text, other.span)
+                mark = Related(self._path(other.file), other.line, label, other.text, other.span)
                 related.setdefault((other.file, other.line), mark)
         return Finding(
             rule=rule.name,
@@ -127,7 +129,7 @@ class ReportBuilder:
             severity=diagnosis.severity,
             step=step if diagnosis.step is None else diagnosis.step,
             count=diagnosis.count,
-            file=self._path(at) if at else None,
+            file=self._path(at.file) if at else None,
             line=at.line if at else None,
             message=diagnosis.message,
             evidence=list(filter(None, [*diagnosis.evidence, diagnosis.consequence])),
@@ -136,11 +138,13 @@ class ReportBuilder:
             label=diagnosis.label,
             source=at.text if at else "",
             span=at.span if at else None,
+            edits=self._resolver.edits(diagnosis.edits),
+            no_edit=diagnosis.no_edit,
         )
 
-    def _path(self, location: Location) -> str:
+    def _path(self, file: str) -> str:
         # `runpy.run_path` and `compile` keep a relative name as it was given.
-        file = os.path.abspath(location.file) if os.path.isfile(location.file) else location.file
+        file = os.path.abspath(file) if os.path.isfile(file) else file
         return file.removeprefix(self._folder)
 
     def add_measurements(self, engine: "Engine") -> None:
@@ -160,7 +164,7 @@ class ReportBuilder:
         if (peak := memory.run(memory.peak)) and peak[0]:
             report.peak_memory = PeakMemory(*peak)
         report.memory = [
-            MemoryLine(self._path(at), at.line, each.nbytes, each.label, at.text)
+            MemoryLine(self._path(at.file), at.line, each.nbytes, each.label, at.text)
             if (at := each.location)
             else MemoryLine(None, None, each.nbytes, each.label)
             for each in (memory.run(memory.peak_by_line) or [])[:_MOST_MEMORY_LINES]
