@@ -33,11 +33,10 @@ as in `MaxMetric`, a total that is only read at the end, and a mean loss over al
 """
 
 import ast
-import re
 from dataclasses import dataclass
 
-from stepdoctor.analysis.syntax import assigned_by, loop_around
-from stepdoctor.analysis.wording import count, line
+from stepdoctor.analysis.syntax import loop_around
+from stepdoctor.analysis.wording import count
 from stepdoctor.facts import (
     Location,
     MetricComputed,
@@ -51,12 +50,17 @@ from stepdoctor.facts import (
     ops,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.metric._meters import SharedMeter, shared_meters
-from stepdoctor.rules.metric._totals import Total, Totals, added_by, divisions, sets
+from stepdoctor.rules.metric._meters import shared_meters
+from stepdoctor.rules.metric._resets import (
+    is_never_set,
+    mixed_with_training,
+    never_set,
+    shared_by_hand,
+)
+from stepdoctor.rules.metric._totals import Total, Totals
 
 _OVER_THE_RUN = ("Max", "Min", "Sum", "Cat", "Running", "Tracker")
 """In the names of the metrics that are meant to outlast an epoch."""
-_SAME_DATA = re.compile(r"perm|tqdm\(")
 _FEWEST_TRAINING_STEPS = 3
 _MOST_METRICS = 64
 
@@ -83,15 +87,18 @@ class MetricNotReset(Rule):
             if is_score and not value.grad_enabled and value.stack not in self._scored_at:
                 self._scored_at.add(value.stack)
                 if meter := next(shared_meters(value), None):
-                    yield _shared_meter(meter)
+                    fix = "reset it before the validation loop, or use another meter"
+                    yield mixed_with_training(
+                        meter.name, meter.in_evaluation, meter.in_training, fix
+                    )
 
     def on_trace(self, trace: Trace) -> RuleOutput:
         for total in self._totals.new_in(trace):
             if any(value.backpropagated for value in ancestors(total.value)):
                 self._training_loops.add(total.loop)
-            if shared := _shared_by_hand(total, trace.step, self._training_loops):
+            if shared := shared_by_hand(total, trace.step, self._training_loops):
                 yield shared
-            elif _is_never_set(total):
+            elif is_never_set(total):
                 self._in_epochs.append((total, trace.step))
 
     def on_computed(self, event: MetricComputed) -> RuleOutput:
@@ -115,7 +122,7 @@ class MetricNotReset(Rule):
         for total, step in self._in_epochs:
             if summary.step > step + 1 and total.loop not in reported:
                 reported.add(total.loop)
-                yield _never_set(total, step)
+                yield never_set(total, step)
 
 
 def _is_over_the_run(kind: str) -> bool:
@@ -179,104 +186,3 @@ def _is_in_same_loop(one: Location | None, other: Location | None) -> bool:
     if one.scope is not other.scope:  # Hooks of a framework, or helpers in a loop that is not seen.
         return one.scope is None or "epoch" not in one.scope.name
     return loop_around(one) is loop_around(other)
-
-
-def _epoch_loop(total: Total) -> ast.stmt | None:
-    """The loop around its own, if that only counts, and so goes over the same data each time."""
-    first = total.added_at.scope.lineno if total.added_at.scope else 0
-    for node in reversed(total.added_at.source.statements):
-        is_around = first < node.lineno < total.loop.lineno <= (node.end_lineno or 0)
-        if is_around and isinstance(node, ast.For):
-            counts = isinstance(node.iter, ast.Call) and "range(" in ast.unparse(node.iter)
-            used = {part.id for part in ast.walk(total.loop.iter) if isinstance(part, ast.Name)}
-            is_new_data = ast.unparse(node.target) in used or not used.isdisjoint(_renewed(node))
-            return node if counts and not is_new_data else None
-    return None
-
-
-def _renewed(loop: ast.For) -> set[str]:
-    """The variables that it gives new data, as for an episode or a fold, and not a new order."""
-    given = (node for node in ast.walk(loop) if isinstance(node, ast.Assign))
-    new = (node for node in given if not _SAME_DATA.search(ast.unparse(node.value)))
-    return {ast.unparse(target) for node in new for target in assigned_by(node)}
-
-
-def _is_reported(total: Total) -> bool:
-    """It is divided as the mean of one pass. A loss over all steps so far is a common log line."""
-    return any(total.is_hits or _is_by_length(node) for node in divisions(total))
-
-
-def _is_by_length(division: ast.BinOp) -> bool:
-    match division:
-        case ast.BinOp(ast.Name(), _, ast.Call(ast.Name("len"))):
-            return True
-    return False
-
-
-def _is_never_set(total: Total) -> bool:
-    epochs = _epoch_loop(total)
-    if epochs is None or not _is_reported(total):
-        return False
-    return not sets(epochs, total.name)
-
-
-def _never_set(total: Total, step: int) -> Diagnosis:
-    zeroed = [
-        total.added_at.of(node)
-        for node in total.added_at.source.statements
-        if isinstance(node, ast.Assign) and node.lineno < total.loop.lineno
-        if sets(node, total.name) and total.added_at.of(node).scope is total.added_at.scope
-    ]
-    start = max(zeroed, key=lambda location: location.line, default=None)
-    return Diagnosis(
-        "warning",
-        start or total.added_at,
-        message=f"`{total.name}` is never reset, so it accumulates over all epochs",
-        label="set once, before the first epoch" if start else "only ever grows",
-        evidence=[f"{line(total.added_at)} adds to it, and each epoch reports it"],
-        fix=f"set `{total.name}` to 0 at the start of each epoch, with any count that divides it",
-        related=[(total.added_at, "added here")],
-        step=step,
-    )
-
-
-def _shared_meter(meter: SharedMeter) -> Diagnosis:
-    return Diagnosis(
-        "warning",
-        meter.in_evaluation,
-        message=f"`{meter.name}` accumulates the batches of both training and validation",
-        label="adds to the totals of training",
-        evidence=[f"nothing resets it between {line(meter.in_training)} and this loop"],
-        fix="reset it before the validation loop, or use another meter",
-        related=[(meter.in_training, "updated in training")],
-    )
-
-
-def _shared_by_hand(total: Total, step: int, training_loops: set[ast.stmt]) -> Diagnosis | None:
-    """An evaluation adds to a total that an earlier loop, which trains, has filled."""
-    if total.value.grad_enabled or not _is_reported(total):
-        return None
-    at = total.added_at
-    earlier = [
-        node
-        for node in at.source.statements
-        if node.lineno < (total.loop.end_lineno or 0) and node is not at.node
-        if not hasattr(node, "body") and at.of(node).scope is at.scope
-        if sets(node, total.name) or (added_by(node) or ("",))[0] == total.name
-    ]
-    last = max(earlier, key=lambda node: node.lineno, default=None)
-    loop = loop_around(at.of(last)) if last and added_by(last) else None
-    if last is None or loop is None or (loop.end_lineno or 0) >= total.loop.lineno:
-        return None
-    if loop not in training_loops and ".backward(" not in ast.unparse(loop):
-        return None
-    return Diagnosis(
-        "warning",
-        at,
-        message=f"`{total.name}` accumulates the batches of both training and validation",
-        label="adds to the total of training",
-        evidence=[f"nothing resets it between {line(at.of(last))} and this loop"],
-        fix=f"set `{total.name}` to 0 before the validation loop, or use another variable",
-        related=[(at.of(last), "added in training")],
-        step=step,
-    )

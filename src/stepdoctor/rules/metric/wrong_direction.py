@@ -3,7 +3,8 @@
 ## What it finds
 
 An accuracy, F1 or the like that is monitored with `mode="min"`, which is the default. And a loss or
-an error that is monitored with `mode="max"`. Only the metric's name tells which it is.
+an error that is monitored with `mode="max"`. Also a `greater_is_better` that is the wrong way
+round. Only the metric's name tells which it is.
 
 ## Why it matters
 
@@ -25,14 +26,15 @@ A name with words of both kinds is quiet, such as `dice_loss`. So is one such as
 
 import re
 
-from stepdoctor.facts import MetricMonitored, RunSummary, Setting
+from stepdoctor.facts import LoopHandedOver, MetricMonitored, RunSummary, Setting
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _RISES = re.compile(
-    r"acc\d*|accuracy|f1|auc|auroc|ap|map|m?iou|jaccard|precision|recall|bleu|rouge\w?|psnr|r2"
+    r"acc\d*|accuracy|f1|auc|auroc|ap|map|m?iou|jaccard|precision|recall|bleu|rouge\w*|psnr|r2"
+    r"|pearson"
 )
 _FALLS = re.compile(r"loss|err|error|r?mse|mae|nll|perplexity|ppl|wer|cer")
-_UNCLEAR = re.compile(r"neg|negative|minus|inv|inverse|gap|drop|diff|delta|std|dice|ssim|attack")
+_UNCLEAR = re.compile(r"(neg|minus|inv|gap|drop|reduction|gain)\w*|diff|delta|std|dice|ssim|attack")
 _HARMS = {
     "ModelCheckpoint": "it keeps the worst checkpoint",
     "EarlyStopping": "it stops the training while the model still improves",
@@ -44,6 +46,10 @@ _MOST_MONITORS = 16
 class WrongDirection(Rule):
     def __init__(self) -> None:
         self._monitors: list[MetricMonitored] = []
+        self._loop: LoopHandedOver | None = None
+
+    def on_handed_over(self, loop: LoopHandedOver) -> None:
+        self._loop = loop
 
     def on_monitored(self, event: MetricMonitored) -> None:
         self._monitors = [*self._monitors, event][-_MOST_MONITORS:]
@@ -62,6 +68,19 @@ class WrongDirection(Rule):
                     step=each.step,
                     setting=Setting("mode", ("mode",), each.mode, right, each.stack),
                 )
+        loop = self._loop
+        if loop and _direction(loop.best_metric) == ("min" if loop.maximises else "max"):
+            kept, better = ("highest", "lower") if loop.maximises else ("lowest", "higher")
+            yield Diagnosis(
+                "warning",
+                loop.location,
+                message=f"the checkpoint with the {kept} `{loop.best_metric}` is kept as the best",
+                label="picks the worst checkpoint",
+                evidence=[f"for this metric, {better} is better"],
+                fix=f"the best checkpoint is the one with the {better} value",
+                step=loop.step,
+                setting=Setting("greater_is_better", (), loop.maximises, not loop.maximises),
+            )
 
 
 def _direction(metric: str) -> str:
