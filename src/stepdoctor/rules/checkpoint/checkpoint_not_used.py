@@ -26,8 +26,12 @@ Predictions are at chance, or fine-tuning starts from nothing, though the script
 
 A model that starts from random weights is quiet if the checkpoint has gone into another that runs,
 such as a teacher, or if it is loaded later. A file that is read for its settings is quiet unless
-the weights in it fit the model.
+the weights in it fit the model. Even then it is a note, if that model is trained and the script
+reads neither the weights nor how far the saved run had come.
 """
+
+import ast
+import re
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import location_of
@@ -47,6 +51,7 @@ from stepdoctor.rules.checkpoint._weights import (
 )
 
 _MOST = 0.5
+_PROGRESS = re.compile(r"(^|_)(epoch|step|iter|iteration|best|optim\w*|scheduler)($|_)")
 
 
 class CheckpointNotUsed(Runs, Rule):
@@ -95,6 +100,23 @@ def _is_just_after(read: Checkpoint, saved: Checkpoint) -> bool:
     return apart is not None and bool(loop_around(apart[0])) and apart[0].line > apart[1].line
 
 
+def _is_for_settings(checkpoint: Checkpoint) -> bool:
+    """The script takes only such entries from it as a new run may want."""
+    if (read := outermost(checkpoint.created_at)) is None:
+        return False
+    name, nodes = read.target(), read.source.nodes
+    keys = {
+        node.value: str(node.slice.value)
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)
+    }
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
+    uses = [node for node in uses if isinstance(node.ctx, ast.Load)]
+    taken = [keys[read.node]] if read.node in keys else [keys.get(use, "") for use in uses]
+    entries = {weight.name.partition("/")[0] for weight in checkpoint.weights}
+    return all(taken or [""]) and not any(key in entries or _PROGRESS.search(key) for key in taken)
+
+
 def _diagnose(checkpoint: Checkpoint, run: ModelRun, load: Load | None) -> Diagnosis:
     random = list(counterparts((w for w in parameters(run) if w.is_random), checkpoint.weights))
     name, file = run.model.name, called(checkpoint)
@@ -116,7 +138,7 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, load: Load | None) -> Diagn
         message = f"{file} is loaded into another model than the one that runs"
         fix = f"load it into `{name}`, or run the model that it is loaded into"
     return Diagnosis(
-        "warning",
+        "note" if load is None and is_trained(run) and _is_for_settings(checkpoint) else "warning",
         location,
         message=message,
         label=label,

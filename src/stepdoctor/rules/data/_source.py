@@ -100,9 +100,9 @@ def unordered(
 
 
 def class_of(location: Location) -> str:
-    """The name of the class whose method this location is in."""
-    classes = (node for node in location.source.statements if isinstance(node, ast.ClassDef))
-    return next((node.name for node in classes if location.scope in node.body), "")
+    """The name of the class that this location is in."""
+    classes = (s for s in reversed(location.source.statements) if isinstance(s, ast.ClassDef))
+    return next((c.name for c in classes if c.lineno <= location.line <= (c.end_lineno or 0)), "")
 
 
 def _first_line(function: ast.FunctionDef) -> int:

@@ -26,14 +26,15 @@ The model is trained on a small part of the data, or of the noise, and overfits 
 
 Full-batch training, epochs in a fixed order and reused rollouts are quiet. So is seeding with the
 epoch's number, inside `fork_rng`, or before each new model, and `next(iter(loader))` on a loader
-that has one batch.
+that has one batch. A loop that seeds itself in every step may repeat one batch as a test: that is a
+note, until the model is evaluated on other data.
 """
 
 import ast
 import re
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import location_of
@@ -43,6 +44,7 @@ from stepdoctor.facts import (
     Location,
     OptimizerStep,
     Reseed,
+    RunSummary,
     Trace,
     TraceAhead,
     TracedTensor,
@@ -53,6 +55,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.data._summaries import ReadsData, after_training
 
 _SEEDED = re.compile(r"\b(default_rng|RandomState|Random)\([^)]")
 _FIRST_STEPS = 3  # To compare with each other. Two may be equal by chance.
@@ -77,13 +80,20 @@ class _Draw:
     seeded_at: Location | None
 
 
-class RepeatedBatches(Rule):
+class RepeatedBatches(ReadsData, Rule):
     def __init__(self) -> None:
         self._reseed_steps: dict[object, set[int]] = {}
         self._awaited: Reseed | None = None
         self._after_reseed: dict[object, _Draw] = {}
         self._recent: deque[_Draw] = deque(maxlen=_FIRST_STEPS)
         self._batches: dict[LoaderInfo, list[Batch]] = {}
+        self._may_be_a_test: Diagnosis | None = None
+
+    def on_summary(self, summary: RunSummary) -> RuleOutput:
+        if found := self._may_be_a_test:
+            splits = (split.inputs for model in self.models for split in after_training(model))
+            is_evaluated = any(inputs and not inputs.shared_rows for inputs in splits)
+            yield found if is_evaluated else replace(found, severity="note")
 
     def on_step(self, step: OptimizerStep) -> None:
         if step.is_first and step.step >= _FIRST_STEPS:  # A new model may see the old batches.
@@ -116,7 +126,7 @@ class RepeatedBatches(Rule):
         is_repeat = earlier is not draw and earlier.digests == draw.digests
         if is_repeat and self._is_drawn_with(reseed, draw, earlier):
             is_in_helper = reseed.location and "seed" not in reseed.location.text
-            yield Diagnosis(
+            found = Diagnosis(
                 "warning",
                 outermost(reseed.stack) if is_in_helper else reseed.location,
                 message="reseeding rewinds the global generator, so training repeats the same"
@@ -132,6 +142,11 @@ class RepeatedBatches(Rule):
                 step=earlier.step,
                 subjects=[draw.loader],
             )
+            is_in_loop = reseed.location is not None and loop_around(reseed.location)
+            if is_in_loop and draw.step == earlier.step + 1:
+                self._may_be_a_test = found
+            else:
+                yield found
 
     def _is_drawn_with(self, reseed: Reseed, draw: _Draw, earlier: _Draw) -> bool:
         """Training takes its batches from the generator that was reseeded."""

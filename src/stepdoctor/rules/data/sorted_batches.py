@@ -24,11 +24,22 @@ the model ends up favouring the last class. Batch norm also removes what sets th
 ## Lookalikes
 
 A rare class, which leaves most batches with only the common one, is quiet. So are a GAN's real and
-fake batches, and the rows of one sequence or one image. One task after another gets a note.
+fake batches, and the rows of one sequence or one image. One task after another gets a note. So
+do windows of a time series, until an evaluation shows that the model favours one class.
 """
 
+from collections import Counter
+
 from stepdoctor.analysis.wording import location_of
-from stepdoctor.facts import RunSummary, Setting, is_written_out, preparation
+from stepdoctor.facts import (
+    DataSplit,
+    InputSample,
+    RunSummary,
+    Setting,
+    is_written_out,
+    ops,
+    preparation,
+)
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
 from stepdoctor.rules.data._summaries import ReadsData, after_training, score, trained_with
@@ -37,6 +48,7 @@ _LEAST_ROWS = 8  # In a batch. Fewer often share a class by chance.
 _LEAST_BATCHES = 3
 _SHARE = 0.6  # The others span the border between two classes.
 _GOOD_SCORE = 0.8  # Of the way from a constant answer to no error at all.
+_FAVOURED = 0.2  # Of an evaluation's rows: how many more get one answer than have that label.
 
 
 class SortedBatches(ReadsData, Rule):
@@ -63,6 +75,8 @@ class SortedBatches(ReadsData, Rule):
                 continue
             is_harmless = any((score(split) or 0) >= _GOOD_SCORE for split in after_training(model))
             is_harmless |= prepared.is_one_task(targets)
+            if inputs and _is_series(inputs):
+                is_harmless |= not any(map(_favours_a_class, after_training(model)))
             yield Diagnosis(
                 "warning" if is_in_order and not is_harmless else "note",
                 location_of(loader, picked) or prepared.made_at(targets),
@@ -83,3 +97,19 @@ class SortedBatches(ReadsData, Rule):
                 setting=Setting("shuffle", ("shuffle", 2), False, True) if loader else None,
             )
             return
+
+
+def _is_series(inputs: InputSample) -> bool:
+    """Each row is a stretch of measurements, so the rows' order may be that of time."""
+    is_windowed = any(call.op == "unfold" for call in preparation(inputs.tensor))
+    is_sequence = len(inputs.tensor.shape) == 3 or inputs.call.op in ops.RECURRENT
+    return is_windowed or is_sequence
+
+
+def _favours_a_class(split: DataSplit) -> bool:
+    excess: Counter[int] = Counter()
+    confusion = split.targets.confusion if split.targets else Counter()
+    for (label, answer), rows in confusion.items():
+        excess.update({answer: rows})
+        excess.subtract({label: rows})
+    return max(excess.values(), default=0) > _FAVOURED * confusion.total()

@@ -29,6 +29,7 @@ The score measures memory. It is higher than new data would give, and it hides o
 
 Scoring the training data under their own name is quiet, and so is cross-validation. So are rows
 with so few possible values that they repeat by chance, and a graph whose nodes are split by masks.
+A membership test gets a note: it keeps each row's loss, or scores new rows too, after the training.
 """
 
 import ast
@@ -39,7 +40,9 @@ from stepdoctor.facts import (
     InputSample,
     Location,
     LoopHandedOver,
+    ModelData,
     RunSummary,
+    ops,
     preparation,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
@@ -82,6 +85,7 @@ class ValidationOverlap(ReadsData, Rule):
                     )
                     is_sure &= bool(copied) or repeats < _LEAST_ROWS
                     is_sure &= not (prepared.is_noise(trained) and prepared.is_noise(targets))
+                    is_sure &= not _is_membership_test(model, split, summary)
                     yield Diagnosis(
                         "warning" if is_sure and split.targets else "note",
                         copied or _chosen_at(inputs, trained),
@@ -118,6 +122,16 @@ def _given_to_framework(loop: LoopHandedOver, summary: RunSummary) -> Diagnosis:
         " held out",
         step=loop.step,
     )
+
+
+def _is_membership_test(model: ModelData, split: DataSplit, summary: RunSummary) -> bool:
+    """It asks how the trained model treats rows that it knows, and so chooses no epoch."""
+    if split.step < summary.step:
+        return False
+    call = split.targets.call if split.targets else None
+    others = (each.inputs for each in after_training(model) if each.step == split.step)
+    has_new_rows = any(each and each.distinctive_rows and not each.shared_rows for each in others)
+    return has_new_rows or bool(call and call.op in ops.LOSSES and call.shape)
 
 
 def _is_masked(split: DataSplit, inputs: InputSample) -> bool:

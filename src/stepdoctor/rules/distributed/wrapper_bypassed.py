@@ -27,10 +27,12 @@ rank 0 saves has learnt from its share of the data alone.
 
 Evaluating or saving through `.module`, accumulating under `no_sync()` and averaging gradients by
 hand are quiet, as the weights stay equal. So is local SGD, once its weights are seen to be equal
-again. A script that changes its weights after a collective, but leaves them unequal, gets a note.
+again; until then it gets a note. So does a script that changes its weights after a collective, but
+leaves them unequal.
 """
 
 import ast
+import re
 from dataclasses import dataclass, field, replace
 
 from stepdoctor.analysis.wording import count, names, number
@@ -48,6 +50,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.findings import Severity
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.data._source import class_of
 
 _COMPARISONS = 3
 """Enough updates to show a drift, and few enough that the ranks always get to compare them."""
@@ -99,7 +102,22 @@ class WrapperBypassed(Rule):
             is_uncompared = not history.is_compared and history.silent_updates >= _COMPARISONS
             if history.apart or (is_uncompared and summary.finished):
                 found = _bypassed(history) if _is_bypassed(history) else _drifted(history)
-                yield replace(found, severity="note") if history.is_exchanged else found
+                is_meant = history.is_exchanged or _averages_weights(history.first_local)
+                yield replace(found, severity="note") if is_meant else found
+
+
+def _averages_weights(update: LocalUpdate | None) -> bool:
+    """The training's source has local SGD's exchange, whose turn may not have come yet."""
+    sources = {at.source for at in update.backward.stack} if update else ()
+    for node in (node for source in sources for node in source.nodes):
+        match node:
+            case ast.Call(ast.Attribute(attr="average_parameters")):
+                return True
+            case ast.For(ast.Name(name), parameters) if "parameters()" in ast.unparse(parameters):
+                exchange = rf"all_reduce\({name}(\.data)?(\.div_\(.*?\))?[,)]"
+                if re.search(exchange, ast.unparse(node)):
+                    return True
+    return False
 
 
 def _bypass_in(update: LocalUpdate) -> Stack | None:
@@ -124,13 +142,8 @@ def _is_bypassed(history: _History) -> bool:
 
 def _way_in(stack: Stack, wrapper: ParallelModel) -> Location | None:
     """The call that entered the model: the one outside the methods of its classes."""
-    inside = [index for index, at in enumerate(stack) if _class_of(at) in wrapper.classes]
+    inside = [index for index, at in enumerate(stack) if class_of(at) in wrapper.classes]
     return stack[min(max(inside, default=-1) + 1, len(stack) - 1)] if stack else None
-
-
-def _class_of(location: Location) -> str | None:
-    classes = (s for s in reversed(location.source.statements) if isinstance(s, ast.ClassDef))
-    return next((c.name for c in classes if c.lineno <= location.line <= (c.end_lineno or 0)), None)
 
 
 def _bypassed(history: _History) -> Diagnosis:

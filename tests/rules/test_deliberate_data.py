@@ -1,0 +1,79 @@
+"""Deliberate programs get a note at most, and the mistakes that resemble them an alarm."""
+
+import pytest
+from watching import assert_finds, assert_quiet
+
+TABLE = """
+rows = torch.randn(400, 8)
+labels = rows[:, :4].argmax(1)
+val_x, val_y = rows[300:], labels[300:]
+"""
+RESEEDED = """
+for step in range(8):
+    torch.manual_seed(1)  # found here
+    picks = torch.randint(300, (16,))
+    update(F.cross_entropy(model(rows[picks]), labels[picks]))
+"""
+VALIDATED = "with torch.no_grad():\n    F.cross_entropy(model(val_x), val_y)\n"
+MEMBERS = """
+test_x, test_y = rows[:100], labels[:100]  # found here
+for step in range(60):
+    update(F.cross_entropy(model(rows[:300]), labels[:300]))
+with torch.no_grad():
+    F.cross_entropy(model(test_x), test_y, reduction="{}")
+"""
+SERIES = """
+labels = torch.tensor([0, 1, 0, 1]).repeat_interleave(128)
+windows = (torch.randn(519) * 0.2 + 0.05 * F.pad(labels, (7, 0))).unfold(0, 8, 1)
+loader = DataLoader(TensorDataset(windows, labels), 16)  # found here
+for batch, target in loader:
+    update(F.cross_entropy(model(batch), target))
+"""
+SETTINGS = """
+import io
+file = io.BytesIO()
+update(F.cross_entropy(model(x), y))
+torch.save({{"model": model.state_dict(), "width": 16, "epoch": 1}}, file)
+saved = torch.load(io.BytesIO(file.getvalue()))  # found here
+width = {}
+model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 4))
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(4):
+    update(F.cross_entropy(model(x), y))
+"""
+# Name -> rule, the deliberate program, the mistake.
+PAIRS = {
+    "one batch as a test": ("repeated-batches", TABLE + RESEEDED, TABLE + RESEEDED + VALIDATED),
+    "each member's loss": (
+        "validation-overlap",
+        TABLE + MEMBERS.format("none"),
+        TABLE + MEMBERS.format("mean"),
+    ),
+    "members beside new rows": (
+        "validation-overlap",
+        TABLE + MEMBERS.format("mean") + VALIDATED,
+        TABLE + MEMBERS.format("mean") + VALIDATED + "update(F.cross_entropy(model(x), y))",
+    ),
+    "a time series in order": (
+        "sorted-batches",
+        SERIES,
+        SERIES + "val_x, val_y = windows[::2] + 0, labels[::2]\n" + VALIDATED,
+    ),
+    "a checkpoint's settings": (
+        "checkpoint-not-used",
+        SETTINGS.format('saved["width"]'),
+        SETTINGS.format('saved["width"]; first = saved["epoch"]'),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_deliberate_program_gets_a_note(name):
+    rule, script, _ = PAIRS[name]
+    assert rule in [finding.rule for finding in assert_quiet(script).report.findings]
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_mistake_gets_an_alarm(name):
+    rule, _, script = PAIRS[name]
+    assert [finding.rule for finding in assert_finds(rule, script).alarms] == [rule]
