@@ -518,7 +518,7 @@ optimizer = torch.optim.Adam(model.parameters())
 update(F.cross_entropy(model(x), y))
 """,
         "1e-4 * 1.5**power",
-        "1.0 * power",
+        "10.0",
     ),
     "a penalty whose coefficient grows": (
         "divergence",

@@ -34,6 +34,8 @@ class FastPath:
     has_closure: bool = False
     backwards: dict[BackwardKey, tuple[Stack, bool]] = field(default_factory=dict)
     """Calls on a scalar on the CPU, with no singular node in its graph; and if in a closure."""
+    largest_loss: float = 0.0
+    """Of the finite ones off the fast path. A far larger loss gets a closer look at once."""
     backlog: list[tuple[Callable[..., None], Any, Any]] = field(default_factory=list)
     afterwards: list[Callable[[], None]] | None = None
     """While the backlog is being published: work that must wait for the present step."""

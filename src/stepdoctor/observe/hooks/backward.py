@@ -29,6 +29,8 @@ from stepdoctor.torch_compat.compiler import forget_torch_functions
 from stepdoctor.torch_compat.tensors import is_readable, tensors_in
 
 _LONGEST_BACKLOG = 256
+_FAST_GROWTH = 10
+"""A rule may want a trace of a loss that grows more, and the run may end before the next batch."""
 _MOST_FAST_CALLS = 256
 """A graph that has more sizes than this would rarely take the fast path."""
 _INSPECTED_LOSSES = 4
@@ -96,7 +98,7 @@ class BackwardObserver(Observer):
             is_fast = fast_path.steps_left and not is_script_observing()
             if known and is_fast and not args[0].is_leaf:
                 loss = args[0].item() if args[0].numel() == 1 else math.nan
-                if math.isfinite(loss):
+                if abs(loss) / _FAST_GROWTH <= fast_path.largest_loss:  # False for NaN.
                     return self._run_fast(original, args[0], known, loss)
         if not self.guard.is_listening():
             self.trace.follow_thread(may_move=self.previous is None)
@@ -173,6 +175,8 @@ class BackwardObserver(Observer):
             if not math.isfinite(number):
                 self.bus.publish(NonFiniteLoss(step, stack, number))
                 self.tracker.in_loss(loss, stack)
+            else:
+                self.fast_path.largest_loss = max(self.fast_path.largest_loss, abs(number))
         if asked:
             create_graph = bool(args[3] if args[3:] else kwargs.get("create_graph"))
             self.inspector.before(call, asked, create_graph)

@@ -27,7 +27,8 @@ masked, weighted by another matrix or reduced along one dimension. So is a line 
 vector differ in length in one of its first three steps. The shapes of a ranking loss or a
 kernel distance may be meant, so these get a note: a hinge or a logistic function of the gap between
 two trained scores, and a loss that also compares one side with itself. So does a sum that is only
-averaged, which the broadcast leaves as it was.
+averaged, which the broadcast leaves as it was; a loss that also pairs the same two row by row, as
+a covariance does; and two trained results of one shape, of which the script makes one a column.
 """
 
 import math
@@ -52,6 +53,7 @@ _ARITHMETIC = ops.group("add sub mul div where minimum maximum")
 _ELEMENTWISE = _ARITHMETIC | (ops.LOSSES - ops.CLASS_LOSSES - {"ctc_loss"})
 _ON_PURPOSE = re.compile(r"None|unsqueeze|newaxis|\.T\b|\.t\(\)")
 _LAYOUT = ops.REARRANGES - ops.group("float to detach clone")
+_RESHAPING = ops.RESHAPES | ops.group("squeeze unsqueeze getitem")
 _MATRIX_WORK = _LAYOUT | ops.SOFTMAXES | ops.group("matmul triu tril masked_fill diag linear")
 _RANKINGS = ops.group("relu clamp clamp_min sigmoid log_sigmoid softplus tanh exp")
 _SUMS = ops.group("add sub rsub")
@@ -85,6 +87,7 @@ class LossBroadcast(Rule):
             is_implicit = len(pair[0].shape) != len(pair[1].shape) or value.numel == 1
             if (is_implicit or later) if is_loss else (later and _looks_accidental(value, pair)):
                 may_be_meant = value.op in _SUMS and _may_be_meant(pair, later, users)
+                may_be_meant |= not is_loss and _is_crossed_knowingly(value, pair, users)
                 found = _diagnose(value, pair, "note" if may_be_meant else "warning")
                 if earlier := self._waiting.pop(value.site, None):
                     found = replace(earlier, count=earlier.count + 1)
@@ -157,6 +160,22 @@ def _may_be_meant(pair: _Pair, later: list[TracedTensor], users: _Users) -> bool
         for v in later
     )
     return is_ranking or is_distance or is_linear
+
+
+def _is_crossed_knowingly(call: TracedTensor, pair: _Pair, users: _Users) -> bool:
+    """The same call also matches their rows; or they did match, until the script crossed them."""
+    first, second = sides = [_before_reshaping(side) for side in pair]
+    matched = (v for v in users if v.op == call.op and v.numel == first.numel)
+    if any(set(map(_before_reshaping, v.inputs)) == set(sides) for v in matched):
+        return True
+    is_made_a_column = len(first.shape) == 1 and first.shape == second.shape
+    return is_made_a_column and first.requires_grad and second.requires_grad
+
+
+def _before_reshaping(value: TracedTensor) -> TracedTensor:
+    while value.op in _RESHAPING and value.inputs and value.inputs[0].numel == value.numel:
+        value = value.inputs[0]
+    return value
 
 
 def _paired_with_itself(value: TracedTensor) -> TracedTensor | None:

@@ -28,8 +28,11 @@ confident, and `nll_loss` on probabilities all but ignores the hardest samples.
 
 `log_softmax` before `cross_entropy` is redundant but right, and quiet. So is `nll_loss` used only
 to pick out entries or beside a `logsumexp`, and a scaled sigmoid or cosine that serves as a logit.
-`1 + nll_loss(probabilities, target)` is the mean absolute error, and quiet too.
+`1 + nll_loss(probabilities, target)` is the mean absolute error, and quiet too. Without the 1 it
+gets a note, if the loss also has a cross-entropy of the same scores.
 """
+
+from dataclasses import replace
 
 from stepdoctor.analysis.calls import applies_parameters
 from stepdoctor.analysis.loss_terms import loss_calls, terms_of
@@ -64,7 +67,9 @@ class WrongLossInput(Rule):
             if kind == LOGITS and _is_normalised_apart(source, loss.root):
                 continue
             if kind not in (None, expected) and (kind, expected) != (LOGS, LOGITS):
-                yield _diagnose(call, 0, kind, expected, source)
+                found = _diagnose(call, 0, kind, expected, source)
+                is_robust_term = call.op == "nll_loss" and _has_logs_too(source, loss.root)
+                yield replace(found, severity="note") if is_robust_term else found
             elif call.op == "kl_div" and (target := call.operand("target")):
                 wanted = LOGS if call.arg("log_target") else PROBABILITIES
                 kind, source = _kind_of(target)
@@ -96,6 +101,15 @@ def _kind_of(value: TracedTensor) -> tuple[str | None, TracedTensor]:
 def _is_normalised_apart(logits: TracedTensor, loss: TracedTensor) -> bool:
     """The loss adds their `logsumexp` itself."""
     return any(v.op == "logsumexp" and source_of(v.inputs[0]) is logits for v in graph_of(loss))
+
+
+def _has_logs_too(softmax: TracedTensor, loss: TracedTensor) -> bool:
+    """The loss also takes the logarithm of these probabilities, so its author knows of both."""
+    if softmax.op != "softmax":
+        return False
+    scores = {softmax, source_of(softmax.inputs[0])}
+    logs = (v for v in graph_of(loss) if v.op in ("cross_entropy", "log_softmax", "log"))
+    return any(source_of(value.inputs[0], _UNCHANGED) in scores for value in logs)
 
 
 def _only_picks(call: TracedTensor, loss: TracedTensor) -> bool:

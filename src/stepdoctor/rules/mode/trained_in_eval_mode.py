@@ -1,9 +1,10 @@
-"""Training goes on in eval mode, because nothing switched the model back after an evaluation.
+"""A model is trained in eval mode, because nothing switched it back.
 
 ## What it finds
 
 `eval()` on a whole model, then an evaluation, then updates of that model while its dropout or batch
-norm is still off.
+norm is still off. Also a model that is in eval mode when it is handed to Lightning, which does not
+call `train()`: `from_pretrained` returns it so, or the script called `eval()`.
 
 ## Why it matters
 
@@ -35,6 +36,7 @@ from stepdoctor.analysis.loss_terms import MOST_BACKWARDS
 from stepdoctor.analysis.wording import receiver
 from stepdoctor.facts import (
     Backward,
+    FitStarted,
     Location,
     ModeSwitch,
     ModuleInfo,
@@ -65,6 +67,11 @@ class TrainedInEvalMode(Rule):
         """The calls of `eval()` that a traced evaluation has followed."""
         self._unchecked: ModeSwitch | None = None
         self._looked_at: set[Stack] = set()
+        self._handed_over: tuple[FitStarted, list[ModeSwitch]] | None = None
+        """With what was in eval mode then, until a step of the framework has been judged."""
+
+    def on_fit(self, fit: FitStarted) -> None:
+        self._handed_over = fit, list(self._in_eval.values())
 
     def on_mode_switch(self, switch: ModeSwitch) -> None:
         self._in_eval.pop(switch.module, None)
@@ -87,6 +94,9 @@ class TrainedInEvalMode(Rule):
 
     def on_trace(self, trace: Trace) -> RuleOutput:
         graphs = {b: graph_of(b.root) for b in trace.backwards[:MOST_BACKWARDS] if b.root}
+        if self._handed_over and graphs:
+            yield from _under_framework(*self._handed_over, *next(iter(graphs.items())))
+            self._handed_over = None
         if waiting := {m for m in self._in_eval if m.parent is None} - self._evaluated:
             idle = set(trace.values).difference(*(ancestors(b.root) for b in graphs if b.root))
             self._evaluated |= waiting & {_model_of(call) for call in idle if _is_evaluation(call)}
@@ -134,6 +144,49 @@ class TrainedInEvalMode(Rule):
                 warn_unless_learning=any(map(_fails_to_normalise, calls)),
             )
             return
+
+
+def _under_framework(
+    fit: FitStarted, switches: list[ModeSwitch], backward: TracedBackward, graph: list[TracedTensor]
+) -> RuleOutput:
+    calls = [call for call in graph if call.callers and is_active(call) is not None]
+    for switch in switches:
+        own = [call for call in calls if switch.module in call.callers[0][0].ancestry]
+        is_off = own and not any(is_active(call) or call.callers[0][1] for call in own)
+        if is_off and _is_forgotten(switch) and _is_trained(switch.module, backward):
+            yield _left_so(switch, own[0], fit)
+            return
+
+
+def _is_forgotten(switch: ModeSwitch) -> bool:
+    """A part that the script switches, or a whole that switches itself, is meant to stay so."""
+    at = switch.location
+    if at is None or not ("eval(" in at.code or "train(" in at.code):
+        return switch.module.is_pretrained and at == switch.module.location
+    return switch.module.parent is None and at.receiver("") != "self"
+
+
+def _is_trained(module: ModuleInfo, backward: TracedBackward) -> bool:
+    """More than a weight and a bias are: under a new head alone, the rest is a fixed encoder."""
+    own = [p for p in backward.reached if p.module and module in p.module.ancestry]
+    return sum(bool(p.optimized and backward.after.get(p)) for p in own) > 2
+
+
+def _left_so(switch: ModeSwitch, call: TracedTensor, fit: FitStarted) -> Diagnosis:
+    module, at = switch.module, switch.location
+    is_loaded = module.is_pretrained and at == module.location
+    name = module.assigned_name(module.name) if is_loaded else receiver(switch, module.name)
+    return Diagnosis(
+        "warning",
+        at,
+        message=f"`{name}` is trained in eval mode, with {kind_of(call)} switched off",
+        label="returns a model in eval mode" if is_loaded else "nothing switches it back",
+        evidence=[f"{call.callers[0][0].name} was in eval mode when its model was trained"],
+        fix=f"call `{name}.train()` before the training starts: the framework does not",
+        related=[(fit.location, "keeps each module's mode")],
+        step=fit.step,
+        subjects=[module],
+    )
 
 
 def _model_of(call: TracedTensor) -> ModuleInfo:

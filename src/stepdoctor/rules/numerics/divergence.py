@@ -23,11 +23,13 @@ overshoots.
 
 A single spike from one odd batch is quiet, and so is a loss that recovers. So is a loss that grows
 because a term's coefficient does, as under a penalty schedule. A learning-rate range test, which
-multiplies the rate by one factor in every step, gets a note even if the loss overflows. It is an
-error only if training goes on afterwards with the weights that it has ruined.
+raises the rate by one factor or one amount in every step, gets a note even if the loss overflows.
+It is an error only if training goes on afterwards with the weights that it has ruined. A linear
+rise is no test where a framework makes it, or in a script that speaks of a warm-up or fails.
 """
 
 import math
+import re
 from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -57,6 +59,8 @@ _RECENT = 8  # Steps in which a spike would have come back.
 _FIRST_STEPS = 8  # An optimizer that starts later belongs to another model or phase.
 _LEAST_FACTOR = 1.01  # A range test multiplies the rate by one such factor in every step.
 _SAME_FACTOR = 1e-5  # Relative: above float32's rounding, and below a linear warm-up's change.
+_SAME_AMOUNT = 1e-3  # Relative: a difference of two rates keeps fewer digits than their ratio.
+_WARM_UP = re.compile(r"warm.?up", re.IGNORECASE)
 _LONGEST_TEST = 200  # Steps past the overflow. A whole range test has about a hundred.
 
 
@@ -69,7 +73,8 @@ class _Curve:
     """The last before the latest of those."""
     ordinary: tuple[int, float, OptimizerStep | None] | None = None
     """The last step with an ordinary loss, that loss, and the update before it."""
-    is_range_test: bool = False
+    rise: str = ""
+    """The kind of the rate's rise at that update."""
     terms: dict[object, float] = field(default_factory=dict)
     """The first size of each term, without its coefficient."""
     traced_at: float = 0.0
@@ -92,6 +97,32 @@ class _Curve:
         self.is_reweighted = _ORDINARY * max(growth, default=math.inf) < loss / self.first
 
 
+@dataclass
+class _Rise:
+    """How the learning rate changed in the last update, and whether it did so in the one before."""
+
+    rate: float = 0.0
+    factor: float = 1.0
+    amount: float = 0.0
+    kind: str = ""
+    """`geometric` or `linear`, while the rate rises steadily."""
+
+    def add(self, rate: float) -> None:
+        factor, amount = rate / self.rate if self.rate else 1.0, rate - self.rate
+        self.kind = ""
+        if factor > _LEAST_FACTOR and math.isclose(factor, self.factor, rel_tol=_SAME_FACTOR):
+            self.kind = "geometric"
+        elif amount > 0 and math.isclose(amount, self.amount, rel_tol=_SAME_AMOUNT):
+            self.kind = "linear"
+        self.rate, self.factor, self.amount = rate, factor, amount
+
+
+def _is_range_test(rise: str, location: Location | None) -> bool:
+    if rise == "linear" and location and "backward" in location.code:
+        return not any(map(_WARM_UP.search, location.source.lines))
+    return rise == "geometric"
+
+
 class Divergence(Rule):
     explains = (
         "non-finite",
@@ -104,16 +135,13 @@ class Divergence(Rule):
     def __init__(self) -> None:
         self._curves: dict[Location | None, _Curve] = {}
         self._step: OptimizerStep | None = None
-        self._factor, self._is_range_test = 1.0, False
+        self._rise = _Rise()
         self._overflow: Diagnosis | None = None
         """That of a range test, until a loss is finite again."""
 
     def on_step(self, step: OptimizerStep) -> None:
-        before = self._step.learning_rate if self._step else None
-        factor = step.learning_rate / before if step.learning_rate and before else 1.0
-        is_steady = math.isclose(factor, self._factor, rel_tol=_SAME_FACTOR)
-        self._is_range_test = factor > _LEAST_FACTOR and is_steady
-        self._step, self._factor = step, factor
+        self._step = step
+        self._rise.add(step.learning_rate or 0.0)
         if step.is_first and step.step > _FIRST_STEPS:
             self._curves.clear()
 
@@ -128,7 +156,7 @@ class Divergence(Rule):
             curve = self._curves[backward.location] = _Curve(max(abs(loss), _LEAST_SCALE))
         if update and curve.update is update:
             return  # Only an update can make it diverge.
-        curve.update, curve.is_range_test = update, self._is_range_test
+        curve.update, curve.rise = update, self._rise.kind
         curve.recent.append(loss)
         if loss <= _ORDINARY * curve.first:
             curve.ordinary = backward.step, loss, update
@@ -140,7 +168,7 @@ class Divergence(Rule):
 
     def on_nonfinite_loss(self, bad: NonFiniteLoss) -> RuleOutput:
         found = self._overflow
-        if found and (not self._is_range_test or bad.step > found.excuses_until + _LONGEST_TEST):
+        if found and (not self._rise.kind or bad.step > found.excuses_until + _LONGEST_TEST):
             self._overflow = None
             yield replace(found, count=0, severity="error")
         curve = self._curves.get(bad.location)
@@ -149,17 +177,20 @@ class Divergence(Rule):
             if last[-2] > _ORDINARY * curve.first or all(b > _CLIMB * a for a, b in pairwise(last)):
                 del self._curves[bad.location]
                 found = self._diagnose(curve, bad.location, f"and then {number(bad.loss)}", "error")
-                if self._is_range_test:
+                if _is_range_test(self._rise.kind, bad.location):
                     # The weights may be lost a step after the loss.
                     found = replace(found, severity="note", excuses_until=bad.step + 1)
                     self._overflow = found
                 yield found
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
+        has_died = summary.learning.is_final and not summary.finished
+        if self._overflow and self._rise.kind == "linear" and has_died:  # A test expects it.
+            yield replace(self._overflow, warn_unless_learning=True)
         for location, curve in self._curves.items():
             is_high = min(curve.recent, default=0) > _GROWTH * max(curve.first, 1)
             if is_high and len(curve.recent) == _RECENT and not curve.is_reweighted:
-                severity: Severity = "note" if curve.is_range_test else "warning"
+                severity: Severity = "note" if _is_range_test(curve.rise, location) else "warning"
                 yield self._diagnose(curve, location, "and has not come back", severity)
 
     def _diagnose(

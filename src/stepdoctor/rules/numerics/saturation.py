@@ -23,17 +23,21 @@ The layer puts out the same ±1 for every sample, and learns very slowly or not 
 ## Lookalikes
 
 Confident outputs, and sigmoids that are sharpened on purpose are quiet, as is saturation
-that training brings about.
+that training brings about. Raw data, such as coordinates, get a note while the run goes on. It
+stays a note if the run learns well in spite of them.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from stepdoctor.analysis.calls import applies_parameters, first_input, in_order
+from stepdoctor.analysis.harm import has_lagged
 from stepdoctor.analysis.wording import called, made_at, value_range, written_at
 from stepdoctor.facts import (
     Probe,
+    RunSummary,
     TracedLoss,
     TracedTensor,
     graph_of,
@@ -79,6 +83,7 @@ class Saturation(Rule):
 
     def __init__(self) -> None:
         self._steps: Counter[object] = Counter()
+        self._of_raw_data: Diagnosis | None = None
 
     def on_loss(self, loss: TracedLoss) -> RuleOutput:
         if loss.step >= _STEPS:
@@ -87,8 +92,18 @@ class Saturation(Rule):
             if self._steps[call.site] == loss.step:
                 self._steps[call.site] += 1
                 if self._steps[call.site] == _STEPS:
-                    yield _diagnose(call, layer, share)
+                    found = _diagnose(call, layer, share)
+                    if _is_unscaled(layer.inputs[0]):
+                        self._of_raw_data = found
+                    else:
+                        yield found
                     return
+
+    def on_summary(self, summary: RunSummary) -> RuleOutput:
+        if self._of_raw_data:
+            has_learnt = summary.learning.verdict == "learning" and not has_lagged(summary)
+            is_harmful = summary.learning.is_final and not has_learnt
+            yield replace(self._of_raw_data, severity="warning" if is_harmful else "note")
 
 
 def _saturated(loss: TracedTensor) -> Iterator[tuple[TracedTensor, TracedTensor, float]]:
