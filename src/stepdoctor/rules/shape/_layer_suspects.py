@@ -6,19 +6,23 @@ from stepdoctor.analysis.axes import feature_dim, history, main_path
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
 from stepdoctor.facts import Crash, ModuleInfo, TracedTensor, ancestors, ops
+from stepdoctor.rules.shape._changed_shapes import (
+    changed_input,
+)
 from stepdoctor.rules.shape._clash import LayerClash, input_size
+from stepdoctor.rules.shape._rearrangements import (
+    rearrangements,
+    unused_results,
+    wrong_rearrangements,
+)
 from stepdoctor.rules.shape._suspects import (
     Suspect,
     Weight,
     call_site,
-    changed_input,
     is_data,
     is_untraced,
     output_size,
-    rearrangements,
     size_setter,
-    unused_results,
-    wrong_rearrangements,
 )
 
 _JOINS = ops.RESHAPES | {"cat", "stack"}

@@ -7,22 +7,23 @@ from stepdoctor.analysis.axes import feature_dim, history, main_path
 from stepdoctor.analysis.calls import applies_parameters, as_list
 from stepdoctor.analysis.wording import defined_at, location_of, quoted
 from stepdoctor.facts import Crash, TracedTensor, ancestors, ops, source_of
+from stepdoctor.rules.shape._changed_shapes import (
+    changed_operand,
+    rows_changed,
+)
 from stepdoctor.rules.shape._clash import PairClash
+from stepdoctor.rules.shape._rearrangements import (
+    rearrangements,
+    unused_results,
+    wrong_rearrangements,
+)
 from stepdoctor.rules.shape._suspects import (
     Suspect,
     Weight,
-    as_traced,
-    changed_input,
-    fixed_rows,
-    fixes_rows,
     is_constant,
     is_data,
     is_untraced,
-    rearrangements,
-    requested,
     size_setter,
-    unused_results,
-    wrong_rearrangements,
 )
 
 _ORDINALS = "the first tensor", "the second tensor"
@@ -34,7 +35,7 @@ def pair_suspects(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
         fix = "pad or resize the samples to one shape: in the data set, or in a `collate_fn`"
         reason = "the loader stacks the samples of a batch, so they must have one shape"
         yield Suspect(Weight.WORKED, loader.location, "gets samples of several shapes", reason, fix)
-    yield from _changed(clash, crash)
+    yield from changed_operand(clash, crash)
     yield Suspect(Weight.CALL, call.location, "the shapes differ", "", "make the shapes agree here")
     if any(is_untraced(operand, crash) for operand in clash.operands):
         return
@@ -64,59 +65,6 @@ def _is_collating(crash: Crash) -> bool:
     """The script's own line calls no `stack`, and no module is running."""
     at, call = crash.location, crash.call
     return at is not None and call is not None and not call.callers and "stack" not in at.code
-
-
-def _changed(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
-    """The call has worked before. One operand has changed since, and the other has not."""
-    usual, dims = crash.usual, clash.unequal_dims()
-    if usual is None:
-        return
-    positions = [clash.call.inputs.index(operand) for operand in clash.operands]
-    if max(positions) >= len(usual.inputs):
-        return
-    sides = list(zip(clash.operands, (usual.inputs[at] for at in positions), strict=True))
-    for side, (now, then) in enumerate(sides):
-        other, other_then = sides[1 - side]
-        dim, other_dim = (dims[0][side], dims[0][1 - side]) if dims else (0, 0)
-        if (
-            now.shape == then.shape
-            and other.shape != other_then.shape
-            and dims
-            and not now.is_stale
-        ):
-            yield from _fixed_size(as_traced(now, crash), dim, other.shape[other_dim], clash, crash)
-        elif now.shape[1:] != then.shape[1:] and other.shape[1:] == other_then.shape[1:]:
-            yield from changed_input(now, then, clash.call, crash)
-    now, then = sides[0]
-    has_more_rows = dims[:1] == [(0, 0)] and now.shape[:1] > then.shape[:1]
-    if clash.call.op in ops.LOSSES and has_more_rows and is_untraced(now, crash):
-        # In a step that is not traced, the one to blame is a view that is free to choose its rows.
-        for view in main_path(then):
-            if view.op in ops.RESHAPES and requested(view)[:1] == [-1] and not view.by_library:
-                yield _rows_changed(view, "its -1 takes up whatever is left over")
-
-
-def _fixed_size(
-    kept: TracedTensor, dim: int, wanted: int, clash: PairClash, crash: Crash
-) -> Iterator[Suspect]:
-    path, size = history(kept, dim), kept.shape[dim]
-    origin = path[-1][0]
-    reason = f"the other tensor's size has changed to {wanted}, and this one's is still {size}"
-    if view := next((value for value, at in path if at == 0 and fixes_rows(value)), None):
-        yield fixed_rows(view)
-    elif clash.kind == "state" and kept.op != "unknown" and _is_carried(kept) and crash.loader:
-        fix = "pass `drop_last=True`, or make a new state when the batch size changes"
-        yield Suspect(Weight.WORKED, crash.loader.location, "gives a smaller batch", reason, fix)
-    elif not origin.inputs and origin.op != "unknown" and not any(v.loader for v, _ in path):
-        fix = "take this size from the batch, as in `x.size(0)`"
-        if origin.parameter:
-            fix = f"make this size follow the input's, or give every input the size {size}"
-        location = location_of(origin.parameter) or defined_at(origin)
-        yield Suspect(Weight.WORKED, location, f"always has size {size}", reason, fix)
-
-
-def _is_carried(state: TracedTensor) -> bool:
-    return source_of(state, ops.COPIES).op in ops.RECURRENT
 
 
 def _initial_state(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
@@ -245,7 +193,7 @@ def _sizes(
     origin, at = history(mine, dim)[-1]
     makes_rows = origin.op in ops.RESHAPES and at == 0 and not origin.by_library
     if makes_rows and mine.requires_grad and any(wanted in v.shape for v in origin.inputs):
-        yield _rows_changed(origin, f"{origin.inputs[0].shape} becomes {origin.shape}")
+        yield rows_changed(origin, f"{origin.inputs[0].shape} becomes {origin.shape}")
     for value in main_path(mine)[:-1] if dim == 0 and mine.requires_grad else ():
         before = value.inputs[0].shape
         is_lost = before[:1] == (wanted,) and value.shape == before[1:] and not value.by_library
@@ -273,17 +221,6 @@ def _sizes(
         yield size_setter(mine, dim, wanted, Weight.OTHER_SIZE, crash)
     else:
         yield size_setter(mine, dim, wanted, weight, crash)
-
-
-def _rows_changed(view: TracedTensor, label: str) -> Suspect:
-    return Suspect(
-        Weight.WOULD_FIT,
-        view.location,
-        label,
-        f"this {view.op} changes the number of rows, so they are no longer the batch's samples",
-        "keep the batch dimension: pick or pool the others, or use `.flatten(1)` and size the"
-        " next layer for that many features",
-    )
 
 
 def _unpadded(mine: TracedTensor, dim: int, other: TracedTensor) -> Iterator[Suspect]:

@@ -38,6 +38,12 @@ from stepdoctor.analysis.layer_sizes import size_setting
 from stepdoctor.analysis.wording import line, location_of, made_at
 from stepdoctor.facts import Crash, TracedTensor, ancestors
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.shape._changed_shapes import (
+    changed_input,
+    fixed_rows,
+    fixes_rows,
+    requested,
+)
 from stepdoctor.rules.shape._clash import Clash, LayerClash, clash_in
 from stepdoctor.rules.shape._layer_suspects import layer_suspects
 from stepdoctor.rules.shape._pair_suspects import pair_suspects
@@ -45,10 +51,6 @@ from stepdoctor.rules.shape._suspects import (
     Suspect,
     Weight,
     call_site,
-    changed_input,
-    fixed_rows,
-    fixes_rows,
-    requested,
 )
 
 _ABOUT_SHAPES = re.compile(
