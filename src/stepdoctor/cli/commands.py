@@ -4,19 +4,26 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import click
 
+from stepdoctor.cli.experiment_options import (
+    checked,
+    items,
+    module_option,
+    script_argument,
+    script_of,
+    shared_options,
+    usage_errors,
+)
 from stepdoctor.cli.show import show
 from stepdoctor.render.terminal import printable
 from stepdoctor.rules import all_rules
 from stepdoctor.runner.options import RunOptions
-from stepdoctor.runner.program import Program, find_module, find_script
+from stepdoctor.runner.program import Program
 from stepdoctor.runner.report_files import ReportFiles, absolute, check_writable_folder
-from stepdoctor.watcher.settings import Settings, known_rules
+from stepdoctor.watcher.settings import known_rules
 
 _RULE_NAME = re.compile(r"[\w-]{1,60}")  # Any other text is taken for an error's.
 _WIDEST_PROSE = 100  # Longer lines are hard to read.
@@ -53,29 +60,23 @@ def commands() -> None:
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})
-@click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
-@click.option("--json", metavar="FILE", help="Also write the report as JSON.")
-@click.option("--html", metavar="FILE", help="Also write the report as one web page.")
-@click.option("--sarif", metavar="FILE", help="Also write the report as SARIF, for CI.")
-@click.option("--gpu", metavar="NAME|SIZE", help="Run on a virtual GPU: t4, a100, 128MiB, ...")
+@module_option
+@shared_options(steps="End the run after N steps, with status 0.")
 @click.option(
     "--fail-on", type=click.Choice(["warning", "error"]), help="Exit 1 on such a finding."
 )
 @click.option("--stop", is_flag=True, help="End the run at the first error, with status 1.")
-@click.option("--steps", type=int, metavar="N", help="End the run after N steps, with status 0.")
 @click.option(
     "--trace-at", multiple=True, metavar="STEP|all", help="Trace around that step, or throughout."
 )
 @click.option(
     "--save-failure", metavar="DIR", help="At the first error, save batch, weights and RNG state."
 )
-@click.option("--ignore", multiple=True, metavar="RULE", help="Leave out a rule's findings.")
-@click.argument("command", nargs=-1, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+@script_argument
 def run(
     is_module: bool,
     trace_at: tuple[str, ...],
     save_failure: str | None,
-    ignore: tuple[str, ...],
     command: tuple[str, ...],
     **options: Any,
 ) -> tuple[RunOptions, Program]:
@@ -83,38 +84,25 @@ def run(
 
     Everything after the script's name is the script's. Findings go to stderr.
     """
-    if not command:
-        raise click.UsageError("name a script to run: stepdoctor run [OPTIONS] train.py")
-    if (steps := options["steps"]) is not None and steps < 1:
-        raise click.UsageError(f"--steps takes a number from 1 up, not {steps}")
-    traced = _items(trace_at)
+    script = script_of("run", is_module, command)
+    traced = items(trace_at)
     for step in traced - {"all"}:
         if not step.isdecimal():
             raise click.UsageError(f"--trace-at takes a step from 0 up, or 'all', not {step!r}")
 
-    try:
-        program = (find_module if is_module else find_script)(*command)
-        settings = Settings.from_pyproject(Path.cwd() if is_module else program.folder)
+    shared, names = checked(script, options)
+    rank = int(text) if (text := os.environ.get("RANK", "")).isdecimal() else 0
+    with usage_errors():
         settings = dataclasses.replace(
-            settings,
-            ignore=settings.ignore | known_rules(_items(ignore)),
+            shared.settings,
             trace_at=frozenset(int(step) for step in traced - {"all"}),
             trace_all="all" in traced,
             save_failure=None if save_failure is None else check_writable_folder(save_failure),
-            entry=program.file,
         )
-        if options["gpu"] is not None:
-            from stepdoctor.gpu import parse_gpu
-
-            parse_gpu(options["gpu"])
-        rank = int(text) if (text := os.environ.get("RANK", "")).isdecimal() else 0
-        names = {kind: options.pop(kind) for kind in ("json", "html", "sarif")}
-        names = {kind: name for kind, name in names.items() if name is not None}
         ReportFiles(names, rank)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
     reports = {kind: absolute(name) for kind, name in names.items()}
-    return RunOptions(settings=settings, reports=reports, rank=rank, **options), program
+    options |= {"gpu": shared.gpu, "steps": shared.steps}
+    return RunOptions(settings=settings, reports=reports, rank=rank, **options), script.program
 
 
 @commands.command(context_settings={"ignore_unknown_options": True})
@@ -163,11 +151,6 @@ def rules() -> None:
 
 
 commands.add_command(show)
-
-
-def _items(values: Iterable[str]) -> frozenset[str]:
-    """The values of an option that may be repeated, or list several with commas."""
-    return frozenset(item.strip() for value in values for item in value.split(","))
 
 
 def _print_markdown(text: str) -> None:

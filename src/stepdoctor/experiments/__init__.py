@@ -1,0 +1,1 @@
+"""`examine`, `compare` and `fix`, and the sandbox in which they run scripts."""
