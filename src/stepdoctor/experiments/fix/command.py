@@ -1,0 +1,79 @@
+"""The whole of `stepdoctor fix`: the first run, the search, and what the user is told."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from stepdoctor.experiments.fix.judge import named
+from stepdoctor.experiments.fix.patch import Patch
+from stepdoctor.experiments.fix.reruns import Reruns
+from stepdoctor.experiments.fix.search import Search
+from stepdoctor.experiments.options import ExperimentOptions, Script
+from stepdoctor.experiments.sandbox import Sandbox
+from stepdoctor.findings import Finding, Report
+from stepdoctor.render.terminal import OUTCOMES, caveats, counted, printable, tally
+
+
+@dataclass
+class Result:
+    """What `fix` found, tried and kept."""
+
+    first: Report
+    """Of the script as it is."""
+    search: Search
+
+    def account(self) -> str:
+        """Each repair with its evidence, and each finding that is left with the reason."""
+        blocks = []
+        for judgement in self.search.kept:
+            lines = [f"edit: {attempt.description}" for attempt in judgement.attempts]
+            findings = [f for attempt in judgement.attempts for f in attempt.findings]
+            titles = [f"repaired {named(finding)}: {finding.message}" for finding in findings]
+            blocks.append(_block(titles, lines + judgement.evidence()))
+        for finding in self.search.trial.report.findings:
+            title = f"left {named(finding)}: {finding.message}"
+            blocks.append(_block([title], [*self._why_left(finding), f"fix: {finding.fix}"]))
+        return "".join(f"\n{block}" for block in blocks) + ("\n" if blocks else "")
+
+    def remarks(self) -> Iterator[str]:
+        """What the runs could not show, and what is still wrong apart from the findings."""
+        trial, kept = self.search.trial, self.search.kept
+        script = "with the edits, the script" if kept else "the script"
+        yield from caveats(trial.report)
+        if not trial.has_ended:
+            yield f"{script} {trial.ending}"
+        elif trial.report.exit_code is None:
+            steps = counted(trial.report.steps, "step")
+            yield f"each run ended after {steps}, so what comes later was not checked: see --steps"
+        if trial.learning.has_failed:
+            yield f"{OUTCOMES[trial.learning.verdict]}: {'; '.join(trial.learning.evidence)}"
+
+    def tally(self) -> str:
+        kept, left = self.search.kept, self.search.trial.alarms
+        if not kept and not left:
+            return f"nothing to repair: {tally(self.first)}"
+        repaired = sum(len(each.findings) for judgement in kept for each in judgement.attempts)
+        return f"{counted(repaired, 'finding')} repaired, {len(left)} left"
+
+    def _why_left(self, finding: Finding) -> list[str]:
+        if not finding.is_alarm:
+            return ["a note may be deliberate, so no edit was tried"]
+        reasons = self.search.refused.get(finding.key)
+        return reasons or [finding.no_edit or "stepdoctor has no edit for this"]
+
+
+def fix(script: Script, options: ExperimentOptions, say: Callable[[str], None]) -> Result:
+    """Changes no file. Raises `NoSandbox`."""
+    patch = Patch(time.time_ns())
+    with Sandbox([script.folder], is_wanted=not options.no_sandbox) as sandbox:
+        reruns = Reruns(script, options, sandbox, say, options.steps)
+        say(f"running the script {'in a' if sandbox.is_isolated else 'with no'} sandbox")
+        first = reruns.run({})
+        search = Search(patch, first, reruns.run, say)
+        search.run()
+    return Result(copy.deepcopy(first.report), search)
+
+
+def _block(titles: list[str], lines: list[str]) -> str:
+    return "".join(f"{printable(x)}\n" for x in [*titles, *(f"   = {line}" for line in lines)])

@@ -1,0 +1,105 @@
+"""Runs the script in the sandbox, with or without edits, and for no longer than is needed."""
+
+import os
+import pickle
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stepdoctor.experiments.fix import child
+from stepdoctor.experiments.fix.trial import Trial
+from stepdoctor.experiments.options import ExperimentOptions, Script
+from stepdoctor.experiments.sandbox import Sandbox
+from stepdoctor.findings import Report
+from stepdoctor.render.json_file import ReportError, read_json
+from stepdoctor.render.terminal import counted
+from stepdoctor.runner.options import RunOptions
+
+LONG_S = 120.0
+"""A script that trains for longer is run for some steps only, as it may be run a dozen times."""
+_ENOUGH_STEPS, _PATIENCE = 64, 5
+"""A verdict needs some 50 steps. Slow ones are waited for, up to so many times `LONG_S`."""
+SLOWER, SLACK_S = 5, 60.0
+"""A rerun may take this many times as long as the run before, and this much more: a repair can
+switch the backward pass on, and a machine can be busy."""
+_STALL_S = 600.0  # Loading data or compiling takes minutes, with no step to show for it.
+
+
+@dataclass
+class Reruns:
+    """Runs one script again and again. All runs get the same seeds and the same limit of steps."""
+
+    script: Script
+    options: ExperimentOptions
+    sandbox: Sandbox
+    say: Callable[[str], None]
+    steps: int | None = None
+    """As the user gave it, or as the first long run has set it."""
+
+    def run(self, files: Mapping[Path, bytes], before: Trial | None = None) -> Trial:
+        with tempfile.TemporaryDirectory(dir=self.sandbox.folder) as name:
+            job, saved = Path(name, "job"), Path(name, "report.json")
+            options = RunOptions(
+                settings=self.options.settings,
+                reports={"json": str(saved)},
+                gpu=self.options.gpu,
+                steps=self.steps,
+            )
+            job.write_bytes(pickle.dumps((self.script, options)))
+            clock = _Clock(saved, before, may_limit=self.steps is None)
+            outcome = self.sandbox.run(
+                [sys.executable, child.__file__, str(job)],
+                files=files,
+                env={
+                    "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(child.SEED),
+                    "MPLBACKEND": "Agg",  # `plt.show()` would wait for a window to be closed.
+                },
+                poll=clock.is_up,
+            )
+            report = Report()
+            with suppress(ReportError):
+                report = read_json(saved)
+        if outcome.status is None and clock.is_long:
+            self.steps = clock.steps
+            self.say(f"this is a long run: starting again for {counted(self.steps, 'step')}")
+            return self.run(files, before)
+        return Trial(report, outcome)
+
+
+@dataclass
+class _Clock:
+    """Follows a run by its report, which is saved whenever the steps have doubled."""
+
+    saved: Path
+    before: Trial | None
+    may_limit: bool
+    steps: int = 0
+    is_long: bool = False
+    _start: float = field(default_factory=time.monotonic)
+    _first_step_s: float = 0.0
+    _latest_step_s: float = 0.0
+    _saved_ns: int = 0
+
+    def is_up(self) -> bool:
+        seconds, before = time.monotonic() - self._start, self.before
+        self._read(seconds)
+        if before and seconds < SLOWER * before.outcome.seconds + SLACK_S:
+            return False
+        if before and before.has_ended:
+            return True
+        if self.may_limit and self.steps > (before.report.steps if before else 0):
+            patience = 1 if self.steps >= _ENOUGH_STEPS else _PATIENCE
+            self.is_long = seconds - self._first_step_s > patience * LONG_S
+        return self.is_long or seconds > SLOWER * self._latest_step_s + _STALL_S
+
+    def _read(self, seconds: float) -> None:
+        with suppress(OSError, ReportError):
+            if (saved_ns := self.saved.stat().st_mtime_ns) != self._saved_ns:
+                self._saved_ns, steps = saved_ns, read_json(self.saved).steps
+                if steps > self.steps:
+                    self.steps, self._latest_step_s = steps, seconds
+                    self._first_step_s = self._first_step_s or seconds
