@@ -1,1 +1,1 @@
-"""`stepdoctor fix`: tries the findings' edits in a sandbox, and keeps those that a rerun confirms."""
+"""`stepdoctor fix`: tries edits in a sandbox, and keeps those that a rerun confirms."""

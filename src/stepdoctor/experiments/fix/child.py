@@ -1,4 +1,4 @@
-"""`python child.py JOB`, in the sandbox: a watched run that starts from the same seeds each time."""
+"""`python child.py JOB`, in the sandbox: a watched run that always starts from the same seeds."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ def main() -> None:
     patches.when_imported("torch", lambda torch: torch.manual_seed(SEED))
     patches.when_imported("numpy.random", _seed_numpy)
     # A run prints to the stderr that it starts with. What is left there is the script's own.
-    with redirect_stderr(open(os.devnull, "w")):  # noqa: SIM115  A logger may keep it.
+    with redirect_stderr(open(os.devnull, "w")):  # Never closed: a logger may keep it.
         run = start_run(options)
     run.execute(script.program, preloaded)
 

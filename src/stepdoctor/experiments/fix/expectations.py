@@ -32,7 +32,6 @@ CHANGES_LOSS = {
 EASES_TRAINING = {
     "detached-term",
     "evaluated-in-train-mode",
-    "left-in-eval-mode",
     "misdirected-term",
     "repeated-batches",
     "sorted-batches",
@@ -56,7 +55,8 @@ CHOICES = {
 }
 """These blame a choice for its outcome. Another choice is a repair only if it does better."""
 
-MAY_NOT_SHOW = {"accumulation-weight", "anomaly-detection", "ineffective-clipping", "unstable-ids"}
+_NO_HARM = {"anomaly-detection", "unstable-ids"}  # To what one run learns.
+MAY_NOT_SHOW = _NO_HARM | {"accumulation-weight", "ineffective-clipping"}
 """Their repair may leave every number as it was."""
 
 _TRAINING = {"graph", "loss", "update"}
@@ -90,8 +90,8 @@ class Expectation:
             loss_changes=bool(rules & CHANGES_LOSS),
             loss_may_rise=bool(rules & (CHANGES_LOSS | EASES_TRAINING)),
             must_improve=bool(rules & CHOICES),
-            must_learn=bool(showing - _EVALUATION - _RESOURCES),
-            changes_training=bool(showing & _TRAINING),
+            must_learn=bool({family[r] for r in rules - _NO_HARM} - _EVALUATION - _RESOURCES),
+            changes_training=bool(showing & _TRAINING or rules & CHANGES_LOSS),
             changes_scores=bool(showing - _RESOURCES),
             mends_scores=bool(showing & _EVALUATION),
         )

@@ -153,7 +153,10 @@ class Judgement:
         was_finite = self.before.learning.verdict != "diverged"
         is_about_numbers = any(f.family in ("numerics", "metric") for f in self._targets)
         for key, new in self.after.printed.items():
-            old, said = self.before.printed.get(key), f'the rerun prints "{new.name}" {new.last:.4g}'
+            old, said = (
+                self.before.printed.get(key),
+                f'the rerun prints "{new.name}" {new.last:.4g}',
+            )
             earlier = [abs(x) for x in (old.values if old else ()) if math.isfinite(x)]
             if not math.isfinite(new.last):
                 is_as_before = old is not None and not math.isfinite(old.last)
@@ -162,9 +165,8 @@ class Judgement:
                     yield said
             elif earlier and abs(new.last) > _BLOW_UP * max(1.0, *earlier) and new.kind != "other":
                 yield f"{said}, far above its values before"
-            elif "acc" in new.name and new.kind == "score":
-                if old is None or self._expected.mends_scores:
-                    yield from (f"{said}, {why}" for why in self._doubt_accuracy(new.last))
+            elif new.is_accuracy and (old is None or self._expected.mends_scores):
+                yield from (f"{said}, {why}" for why in self._doubt_accuracy(new.last))
 
     def _doubt_accuracy(self, value: float) -> Iterator[str]:
         learning, data = self.after.learning, self.after.report.data

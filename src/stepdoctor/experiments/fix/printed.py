@@ -13,10 +13,10 @@ _NUMBER = re.compile(
     r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?(?:e[-+]?\d+)?|nan\b|inf\b)",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])|[^\W\d_]+")
+_WORD = re.compile(r"m(?:AP|IoU)|IoU|[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])|[^\W\d_]+")
 _KINDS: dict[Kind, re.Pattern[str]] = {
     "loss": re.compile(
-        r"\w*loss(es)?|err(ors?)?|r?mse|rmsle|s?mape?(?<!map)|mae|l[12]|nll|b?ce|kld?|cost"
+        r"\w*loss(es)?|err(ors?)?|r?mse|rmsle|s?mape|mae|l[12]|nll|b?ce|kld?|cost"
         r"|perplexity|ppl|bp[cd]|[wc]er|fid|distance|residual|regret"
     ),
     "score": re.compile(
@@ -25,7 +25,8 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
     ),
 }
 _NO_RESULT = re.compile(r"epochs?|steps?|it|iters?|iteration|batch|lr|time|eta|seconds?|runtime")
-_UNIT = re.compile(r" ?(ms|s|sec|seconds|min|it/s|[KMG]i?B)\b|[:/]\d")
+_UNIT = re.compile(r" ?(ms|s|sec|seconds|it/s|[KMG]i?B)\b|:$")
+_SAME_NAME = re.compile(r"\)?, ?(\w+\()?|/| \(")  # In a list, and in `98/100 (98%)`.
 _FILLERS = {"tensor", "array", "np", "float32", "float64"}
 _HELD_OUT = re.compile(r"\b(val\w*|test\w*|eval\w*|dev|held|holdout)\b")
 _LONGEST_LINE = 500  # A longer one is data, or a model's description.
@@ -44,6 +45,10 @@ class Printed:
     def last(self) -> float:
         return self.values[-1]
 
+    @property
+    def is_accuracy(self) -> bool:
+        return self.kind == "score" and "acc" in self.name
+
 
 def read_numbers(output: str) -> dict[object, Printed]:
     """Two runs give a number the same key if the words around it are the same. Latest last."""
@@ -59,9 +64,12 @@ def read_numbers(output: str) -> dict[object, Printed]:
         for at, number in enumerate(numbers):
             if words[at]:
                 name, place = words[at], at
-            elif not texts[at].strip(" '\")(").startswith(","):  # Only a list shares one name.
-                name, place = [], at
-            if not name or _NO_RESULT.fullmatch(name[-1]) or _UNIT.match(texts[at + 1]):
+            elif not at:  # As in `92% accuracy`.
+                name = words[1] if texts[1].startswith("%") else []
+            elif not _SAME_NAME.fullmatch(texts[at]):
+                name = []
+            is_part = texts[at].endswith("/") or (texts[at + 1] == "/" and at + 1 < len(numbers))
+            if not name or is_part or _NO_RESULT.fullmatch(name[-1]) or _UNIT.match(texts[at + 1]):
                 continue
             key = shape, sum(map(len, words[: place + 1]))
             is_held_out = bool(_HELD_OUT.search(" ".join(name)))
@@ -73,4 +81,6 @@ def read_numbers(output: str) -> dict[object, Printed]:
 
 def _kind(name: list[str]) -> Kind:
     """`dice loss` and `loss dice` are both losses."""
-    return next((kind for kind, words in _KINDS.items() if any(map(words.fullmatch, name))), "other")
+    return next(
+        (kind for kind, words in _KINDS.items() if any(map(words.fullmatch, name))), "other"
+    )

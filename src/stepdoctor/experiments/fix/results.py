@@ -10,8 +10,9 @@ from stepdoctor.experiments.fix.printed import Printed
 from stepdoctor.experiments.fix.trial import Trial
 
 # An edit often shifts the random draws, so runs differ as they do between seeds.
-_LOSS_FACTOR = 1.25
-_LOSS_NOISE = 0.03  # Of the floor. Near zero, a factor says nothing.
+_LOSS_NOISE = 0.03  # Of the floor. Near zero, a factor alone says nothing.
+_LOSS_LIMITS = (1.25, 1.0), (3.0, 0.25)
+"""Two losses differ if they do so by the factor and the share of the noise in either pair."""
 _SCORE_NOISE, _SCORE_DIP = 0.03, 0.1  # Of 1, or of the score if that is larger.
 _SETTLED = 6  # With so many values, the differences of the last three are noise and no trend.
 BETTER, SAME, WORSE = 1, 0, -1
@@ -28,7 +29,9 @@ class Change:
     """SAME also where the two cannot be compared."""
 
     def __str__(self) -> str:
-        was = "was not printed, and is" if self.before is None else f"went from {self.before:.4g} to"
+        was = (
+            "was not printed, and is" if self.before is None else f"went from {self.before:.4g} to"
+        )
         return f"{self.name} {was} {self.after:.4g}"
 
 
@@ -94,9 +97,12 @@ def _printed_loss_direction(
 
 
 def _loss_direction(old: float, readings: list[float], noise: float) -> int:
-    if min(readings) > max(_LOSS_FACTOR * old, old + noise):
+    def is_above(high: float, low: float) -> bool:
+        return any(high > max(factor * low, low + share * noise) for factor, share in _LOSS_LIMITS)
+
+    if is_above(min(readings), old):
         return WORSE
-    return BETTER if max(readings) < min(old / _LOSS_FACTOR, old - noise) else SAME
+    return BETTER if is_above(old, max(readings)) else SAME
 
 
 def _scale(before: Trial, after: Trial) -> float:

@@ -93,7 +93,9 @@ class Search:
             if len(self._trials) >= MOST_RERUNS:
                 reasons.append(f"did not {what}: the limit of {MOST_RERUNS} reruns was reached")
                 return None
-            self.say(f"trying, for {', '.join(map(named, attempt.findings))}: {attempt.description}")
+            self.say(
+                f"trying, for {', '.join(map(named, attempt.findings))}: {attempt.description}"
+            )
             self._trials[key] = self.rerun(patch.new, self.trial)
         judgement = Judgement(self.trial, self._trials[key], attempts)
         if judgement.objection:

@@ -12,7 +12,9 @@ from stepdoctor.findings.credentials import masked
 from stepdoctor.render.terminal import counted
 
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception|Interrupt)\b.*", re.MULTILINE)
-_NOT_A_LOG = re.compile(r"^(?:\s|stepdoctor|\d+ +\||\S*(?:Error|Warning)\b|\S+: \w*Warning).*", re.M)
+_NOT_A_LOG = re.compile(
+    r"^(?:\s|stepdoctor|\d+ +\||\S*(?:Error|Warning)\b|\S+: \w*Warning).*", re.M
+)
 _LONGEST_ERROR = 200
 
 

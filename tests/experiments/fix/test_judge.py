@@ -1,0 +1,141 @@
+"""Which reruns confirm an edit, and which do not although the finding is gone."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from trials import edit, finding, trial
+
+from stepdoctor.experiments.fix import expectations
+from stepdoctor.experiments.fix.judge import Attempt, Judgement
+from stepdoctor.rules import all_rules
+
+CRASH = {"error": "RuntimeError: shapes", "steps": 0}
+LOST = {"end": math.nan, "verdict": "diverged"}
+GAN = {"floor": None, "verdict": "unclear"}
+EDIT = edit("train.py", "the line", "the new line")
+
+
+def judged(rule, before, after, *found_after):
+    target = finding(rule, step=before.get("steps", 0))
+    attempts = [Attempt([target], [EDIT])]
+    return Judgement(trial(target, **before), trial(*found_after, **after), attempts)
+
+
+KEPT = {
+    "it learns now": ("missing-step", {"end": 2.3}, {}),
+    "a crash became a sound run": ("shape-mismatch", CRASH, {"out": "accuracy 0.9"}),
+    "a run too short for a verdict": (
+        *("dtype-mismatch", CRASH, {"end": 2.3, "verdict": "unclear", "steps": 5}),
+    ),
+    "a move cannot be why nothing is learnt": ("move-dropped", CRASH, {"end": 2.3}),
+    "a GAN's loss may rise": ("in-place-write", {**GAN, "end": 0.1}, {**GAN, "end": 1.4}),
+    "the loss has another unit": (
+        "loss-broadcast",
+        {"end": 0.001, "floor": 0.002, "out": "val loss 0.001"},
+        {"end": 5.0, "floor": 100.0, "out": "val loss 6"},
+    ),
+    "a leak was closed": (
+        "target-leak",
+        {"end": 0.01, "out": "acc 1"},
+        {"end": 1, "out": "acc 0.7"},
+    ),
+    "a metric is true now": ("metric-broadcast", {"out": "acc 5.4"}, {"out": "acc 0.9"}),
+    "dropout is on again": (
+        *("trained-in-eval-mode", {"end": 0.1, "out": "acc 0.9"}, {"end": 0.6, "out": "acc 0.85"}),
+    ),
+    "it fits less and scores better": (
+        *("graph-cut", {"end": 0.1, "out": "val acc 0.6"}, {"end": 0.6, "out": "val acc 0.9"}),
+    ),
+    "outliers hold the loss up": (
+        *("ineffective-clipping", {"end": 9, "out": "mse 3.4"}, {"end": 9, "out": "mse 0.1"}),
+    ),
+    "within the noise of a seed": (
+        *("missing-zero-grad", {"out": "acc 0.91"}, {"end": 0.23, "out": "acc 0.89"}),
+    ),
+    "memory changes no number": ("graph-kept-alive", {"out": "acc 0.9"}, {"out": "acc 0.9"}),
+    "later epochs overfit": (
+        "batch-of-one",
+        {**CRASH, "steps": 30, "out": "val loss 0.5"},
+        {"out": "val loss 0.5\nval loss 0.9"},
+    ),
+    "the same upload fails at the end": (
+        "graph-kept-alive",
+        {"error": "OSError: no network"},
+        {"error": "OSError: no network"},
+    ),
+}
+REFUSED = {
+    "did not learn": ("shape-mismatch", CRASH, {"end": 2.3}),
+    "unclear whether": ("shape-mismatch", CRASH, {"end": 2.3, "verdict": "unclear", "steps": 30}),
+    "training diverged": ("non-finite", LOST, {"end": 7e18, "verdict": "diverged"}),
+    '"loss" nan': ("non-finite", {**LOST, "out": "loss nan"}, {"out": "loss nan"}),
+    "far above": ("non-finite", {**LOST, "out": "loss 7\nloss nan"}, {"out": "loss 7e18"}),
+    "failed after 0 steps (TypeError": ("shape-mismatch", CRASH, {**CRASH, "error": "TypeError"}),
+    "failed after 100 steps": ("graph-cut", {"end": 2.3}, {"error": "TypeError"}),
+    "only 10 steps": ("graph-kept-alive", {}, {"steps": 10}),
+    '"f1" went from 0.8 to 0.6': (
+        "wrong-loss-input",
+        {"out": "f1 0.8"},
+        {"end": 0.1, "out": "f1 0.6"},
+    ),
+    '"test mse" went from 0.1 to 0.4': (
+        *("detached-term", {"out": "test mse 0.1"}, {"end": 0.1, "out": "test mse 0.4"}),
+    ),
+    "the task's loss went from 0.2 to 1": ("missing-zero-grad", {}, {"end": 1.0}),
+    "from 0.9 to 0.5": ("trained-in-eval-mode", {"out": "acc 0.9"}, {"out": "acc 0.5"}),
+    "no better than chance": ("shape-mismatch", CRASH, {"out": "accuracy 0.11"}),
+    "no accuracy can be": ("wrong-denominator", {"out": "acc 0.02"}, {"out": "acc 640"}),
+    "are no better": ("dead-activation", {"end": 1.0}, {"end": 0.95}),
+    "only hides": ("dropout-ignores-eval", {"out": "acc 0.7"}, {"out": "acc 0.7"}),
+    "no result changed": ("detached-term", {}, {}),
+}
+
+
+@pytest.mark.parametrize("case", KEPT)
+def test_an_edit_is_kept(case):
+    assert judged(*KEPT[case]).objection == ""
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_an_edit_is_refused_although_its_finding_is_gone(reason):
+    assert reason in judged(*REFUSED[reason]).objection
+
+
+def test_a_finding_is_recognised_on_a_line_that_the_edit_has_moved():
+    moved = finding("missing-step", line=2)
+    assert "is still there" in judged("missing-step", {}, {"end": 0.1}, moved).objection
+
+
+def test_a_new_finding_counts_unless_it_lay_beyond_a_crash_and_is_another_fault():
+    def objection(before, new):
+        return judged("shape-mismatch", before, {}, new).objection
+
+    other = finding("metric-not-reset", "another line", line=30, step=50)
+    assert objection(CRASH, other) == ""
+    assert objection(CRASH, replace(other, severity="note", family="shape")) == ""
+    assert "new finding" in objection({"end": 1.0}, other)
+    assert "new finding" in objection(CRASH, replace(other, family="shape"))
+    assert "new finding" in objection(CRASH, replace(other, source="the new line"))
+
+
+def test_a_rerun_that_was_cut_off_or_half_blind_confirms_nothing():
+    sound = judged("missing-step", {"end": 2.3}, {})
+    hung = replace(sound.after, outcome=replace(sound.after.outcome, status=None))
+    assert "cut off" in replace(sound, after=hung).objection
+    sound.after.report.disabled.append("rule missing-step")
+    assert "failed in the rerun" in sound.objection
+
+
+def test_the_better_alternative_is_known_by_its_score_and_then_by_its_loss():
+    def run(**after):
+        return judged("graph-cut", {"end": 2.3}, after)
+
+    assert run(end=0.5, out="acc 0.9").beats(run(end=0.1, out="acc 0.7"))
+    assert run(end=0.1).beats(run(end=0.5))
+    assert not run(end=0.19, out="acc 0.91").beats(run(end=0.2, out="acc 0.9"))
+
+
+def test_the_expectations_name_real_rules():
+    tables = [x for name, x in vars(expectations).items() if name[0] != "_" and type(x) is set]
+    assert set().union(*tables) - all_rules().keys() == set()
