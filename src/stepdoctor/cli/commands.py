@@ -17,6 +17,7 @@ from stepdoctor.cli.experiment_options import (
     shared_options,
     usage_errors,
 )
+from stepdoctor.cli.fix import fix
 from stepdoctor.cli.show import show
 from stepdoctor.render.terminal import printable
 from stepdoctor.rules import all_rules
@@ -151,6 +152,7 @@ def rules() -> None:
 
 
 commands.add_command(show)
+commands.add_command(fix)
 
 
 def _print_markdown(text: str) -> None:
