@@ -486,6 +486,7 @@ def ranks(tmp_path_factory):
     folder = Folder(tmp_path_factory.mktemp("ranks"))
     scripts = {name: fault[-1] for name, fault in FAULTS.items()} | HEALTHY
     scripts |= {"unequal rates": UNEQUAL_RATES, "one average": local_sgd(30, period=30)}
+    scripts["no average yet"] = local_sgd(12, period=50)
     folder.write("scripts.json", json.dumps(scripts))
     here = Path(__file__).parent
     path = os.pathsep.join([str(here.parent), *sys.path])
@@ -537,6 +538,7 @@ def test_drift_without_a_known_cause_is_a_note(ranks):
     assert found == [("wrapper-bypassed", "note", result["marked_line"])]
 
 
-def test_weights_that_are_averaged_only_at_the_end_raise_no_alarm(ranks):
+@pytest.mark.parametrize("name", ["one average", "no average yet"])
+def test_weights_that_are_averaged_late_raise_no_alarm(ranks, name):
     for results in ranks:
-        assert {finding["severity"] for finding in results["one average"]["findings"]} <= {"note"}
+        assert {finding["severity"] for finding in results[name]["findings"]} <= {"note"}
