@@ -175,14 +175,14 @@ def replayed_scores(replays: list[Replay]) -> list[float] | None:
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
         ):
-            _minimise(lambda: torch.stack([r.score(answer) for r in fitted]).sum(), constants)
+            minimise(lambda: torch.stack([r.score(answer) for r in fitted]).sum(), constants)
         with torch.no_grad():
             return [float(replay.score(answer)) for replay in replays]
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
         return None  # A call took something that its record does not hold.
 
 
-def _minimise(loss: Callable[[], Tensor], constants: dict[Hashable, Tensor]) -> None:
+def minimise(loss: Callable[[], Tensor], constants: dict[Hashable, Tensor]) -> None:
     """Leave the best values found in `constants`, which the first call of `loss` fills."""
     value, tensors = loss(), list(constants.values())
     best, least = torch.cat([t.detach().reshape(-1) for t in tensors]), math.inf

@@ -66,7 +66,7 @@ def call_name(name: str) -> tuple[str, bool]:
     return _RENAMED.get(name) or _RENAMED.get(bare, bare), name[-1:] == "_" and name[-2:] != "__"
 
 
-def _name_of(function: Any) -> tuple[str, bool]:
+def name_of(function: Any) -> tuple[str, bool]:
     name = getattr(function, "__name__", type(function).__name__)
     if name in ("__get__", "__set__"):
         descriptor = function.__self__
@@ -122,7 +122,7 @@ class TraceMode(HiddenMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self._guard.is_busy or not self._guard.is_active:
             return func(*args, **kwargs)
-        op, in_place = _name_of(func)
+        op, in_place = name_of(func)
         if op in _QUESTIONS and not in_place:
             return func(*args, **kwargs)
         if op in _OF_PARAMETERS and len(args) == 1 and type(args[0]) is Parameter and not kwargs:
