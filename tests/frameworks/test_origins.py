@@ -1,6 +1,9 @@
 """A finding moves to where the user chose the value: the line that is marked `# here`."""
 
+import runpy
+
 import pytest
+from applying import apply_edit
 
 PARSER = "parser = argparse.ArgumentParser()\n"
 CONFIG = "@dataclasses.dataclass\nclass Config:\n    depth: int = 2\n"
@@ -136,6 +139,13 @@ def test_a_value_is_followed_through_the_source(project, case):
     [finding] = project(script)
     assert "# here" in finding.source
     assert fix in finding.fix
+    before = rate_of_a_plain_run()
+    apply_edit(finding)
+    assert rate_of_a_plain_run() == pytest.approx(before / 10)
+
+
+def rate_of_a_plain_run():
+    return runpy.run_path("train.py", run_name="__main__")["optimizer"].param_groups[0]["lr"]
 
 
 def test_the_call_stays_as_a_related_line(project):
@@ -158,6 +168,7 @@ def test_a_constant_in_another_file(project, script):
     package = "from .base import LR as R\ndef rate():\n return R\n"
     [finding] = project(script, {"conf/__init__.py": package, "conf/base.py": "\nLR = 0.3\n"})
     assert (finding.file, finding.line) == ("conf/base.py", 2)
+    assert apply_edit(finding) == {"conf/base.py": "\nLR = 0.03\n"}
 
 
 @pytest.mark.parametrize("argv", ["--lr 0.3", "--lr=3e-1", "--lr 5 --lr 0.3"])
@@ -167,6 +178,8 @@ def test_a_flag_on_the_command_line(project, argv):
     assert "add_argument" in finding.source
     assert finding.evidence == ["the command line set `--lr` to 0.3"]
     assert finding.fix == "pass `--lr 0.03` on the command line: lower it"
+    assert finding.edits == []
+    assert finding.no_edit.startswith("`--lr` was given on the command line")
 
 
 @pytest.mark.parametrize("argv", ["", "--rate 0.5"])
@@ -182,12 +195,14 @@ def test_an_option_of_click(project, argv):
     [finding] = project(script, argv=argv)
     assert "click.option" in finding.source
     assert f"--rate {'0.05' if argv else '0.03'}" in finding.fix
+    assert finding.edits == [] if argv else "default=0.03)" in apply_edit(finding)["train.py"]
 
 
 def test_an_environment_variable(project, monkeypatch):
     monkeypatch.setenv("RATE", "0.5")
     [finding] = project("LR = float(os.environ.get('RATE', 0.5))\n" + USE.format("LR"))
     assert finding.fix == "set the environment variable `RATE` to 0.05: lower it"
+    assert finding.edits == [] and "environment" in finding.no_edit
 
 
 FILES = {
@@ -208,6 +223,7 @@ def test_a_key_in_a_file(project, suffix, start, newline):
     assert (finding.file, finding.line) == (name, 5)
     assert finding.source[slice(*finding.span)].replace('"', "") in ("lr: 0.3", "lr = 0.3")
     assert finding.fix == f"set `g.lr` in {name} to 0.03: lower it"
+    assert apply_edit(finding) == {name: "0.03".join(files[name].rsplit("0.3", 1))}
 
 
 LOAD = "import yaml\nc = yaml.safe_load(pathlib.Path('c.yaml').read_text())\n"
@@ -225,6 +241,7 @@ def test_a_file_that_fills_a_dataclass(project):
     script = f"{LOAD}{CONFIG}    lr: float = 0.1\n" + USE.format("Config(**c['optim']).lr")
     [finding] = project(script, {"c.yaml": "base: &r 0.3\noptim:\n  lr: *r\n"})
     assert (finding.file, finding.line) == ("c.yaml", 1)
+    assert apply_edit(finding) == {"c.yaml": "base: &r 0.03\noptim:\n  lr: *r\n"}
 
 
 def test_a_file_that_did_not_give_the_value_is_not_blamed(project):
@@ -236,6 +253,13 @@ def test_a_file_that_did_not_give_the_value_is_not_blamed(project):
 def test_only_the_key_is_quoted_from_a_line_with_others(project):
     [finding] = project(LOAD + USE.format("c['lr']"), {"c.yaml": "{pin: abc, lr: 0.3, to: me}"})
     assert finding.source == "... lr: 0.3 ..."
+    assert finding.edits[0].replacements[0].source == "{pin: XXX, lr: 0.3, to: XX}\n"
+    assert apply_edit(finding) == {"c.yaml": "{pin: abc, lr: 0.03, to: me}"}
+
+
+def test_a_small_number_is_written_as_yaml_reads_it(project):
+    [finding] = project(LOAD + USE.format("c['lr']"), {"c.yaml": "lr: 0.0001  # why\n"})
+    assert apply_edit(finding) == {"c.yaml": "lr: 1.0e-05  # why\n"}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Each rule's documented example fires it, and the documented repair is quiet."""
 
 import re
+import textwrap
 
 import pytest
-from watching import assert_finds, assert_quiet, example_of
+from watching import assert_finds, assert_quiet, example_of, run_watched
 
+from stepdoctor.findings.applying import apply_replacements
 from stepdoctor.rules import all_rules
+from stepdoctor.rules.base import EXAMPLE_SETUP
 
 # Examples that need two processes run in tests/distributed, and audits' in tests/audit.
 RULES = {
@@ -22,12 +25,20 @@ def gpu_for(rule):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_broken_example_is_found_at_its_line(name):
+def test_broken_example_is_found_at_its_line_and_its_edit_repairs_it(name, monkeypatch):
     if name == "no-cuda" and pytest.importorskip("torch").cuda.is_available():
         pytest.skip("there is CUDA here")
-    outcome = assert_finds(name, example_of(RULES[name])[0], gpu=gpu_for(RULES[name]))
+    monkeypatch.setenv("STEPDOCTOR_DEBUG", "1")  # An edit that raises is otherwise dropped.
+    broken, gpu = example_of(RULES[name])[0], gpu_for(RULES[name])
+    outcome = assert_finds(name, broken, gpu=gpu)
     finding = outcome.report.findings[0]
     assert finding.fix and finding.evidence and finding.source.strip()
+    if finding.edits:
+        source = EXAMPLE_SETUP + textwrap.dedent(broken)
+        edited = apply_replacements(source.encode(), finding.edits[0].replacements).decode()
+        rerun = run_watched(edited, setup="", gpu=gpu)
+        assert (rerun.error, rerun.alarms) == (None, []), edited
+        assert name not in [each.rule for each in rerun.report.findings], edited
 
 
 @pytest.mark.parametrize("name", RULES)

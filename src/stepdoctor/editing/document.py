@@ -20,13 +20,13 @@ class Unsafe(Exception):
 class Document:
     """One file or cell. Offsets count the characters of `text`."""
 
-    def __init__(self, file: str, source: Source) -> None:
-        self.file, self.source = file, source
+    def __init__(self, file: str, source: Source, *, is_python: bool = True) -> None:
+        self.file, self.source, self.is_python = file, source, is_python
         self.text = "".join(source.lines)
         self.starts = [0, *accumulate(map(len, source.lines))]
         self.tree = ast.Module([], [])
         self.parents: dict[ast.AST, ast.AST] = {}
-        for top in source.statements:
+        for top in source.statements if is_python else ():
             if top not in self.parents:
                 self.tree.body.append(top)
                 self.parents[top] = self.tree

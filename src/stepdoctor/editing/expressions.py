@@ -95,6 +95,23 @@ class RemoveArgument(Change):
 
 
 @dataclass(frozen=True)
+class RenameArgument(Change):
+    """A call's keyword gets another name."""
+
+    at: Location | None
+    old: str
+    new: str
+
+    def make(self, draft: Draft) -> str:
+        document, call = _call(self.at)
+        if not (given := [each for each in call.keywords if each.arg == self.old]):
+            raise Unsafe
+        start = document.span(given[0])[0]
+        draft.add(document, Splice(start, start + len(self.old), self.new))
+        return f"rename `{self.old}` to `{self.new}`"
+
+
+@dataclass(frozen=True)
 class Remove(Change):
     """An item leaves its list or call, as a layer leaves `nn.Sequential(...)`."""
 

@@ -71,7 +71,7 @@ def _check(document: Document, new: str) -> None:
     is_installed = {"site-packages", "dist-packages"} & set(PurePath(file).parts)
     if is_installed or file.startswith(sysconfig.get_path("stdlib") + os.sep):
         raise Unsafe
-    if not document.tree.body:  # A file of settings.
+    if not document.is_python:
         return
     if (tree := parsed(new)) is None:
         raise Unsafe

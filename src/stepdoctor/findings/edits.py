@@ -1,6 +1,7 @@
 """The records of a repair to the user's files. Their field names are keys of the JSON format."""
 
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from stepdoctor.findings.credentials import masked
 
@@ -26,6 +27,17 @@ class Replacement:
     def result(self) -> str:
         """The lines of `source` after the change."""
         return self.source[: self.span[0]] + self.text + self.source[self.span[1] :]
+
+    @property
+    def diff(self) -> list[tuple[str, int | None, str]]:
+        """Each line's sign (`-`, `+` or a space), its number if it is an old one, and its text."""
+        old, new = self.source.split("\n")[:-1], self.result.split("\n")[:-1]
+        rows: list[tuple[str, int | None, str]] = []
+        for kind, start, end, first, last in SequenceMatcher(None, old, new).get_opcodes():
+            sign = " " if kind == "equal" else "-"
+            rows += [(sign, self.line + at, old[at]) for at in range(start, end)]
+            rows += [("+", None, text) for text in new[first:last] if kind != "equal"]
+        return rows
 
     @property
     def place(self) -> str:

@@ -3,11 +3,12 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import ClassVar
 
+from stepdoctor.editing import Alternative, Change
 from stepdoctor.facts import Crash, Location, Setting, Stack, Unwatched
 from stepdoctor.frameworks.listening import Listener, Note
 from stepdoctor.frameworks.origins.values import is_same
@@ -62,6 +63,10 @@ class Advice:
     label: str = ""
     message: str = ""
     """With `label`, for a finding whose own words would be wrong in its new place."""
+    edits: Sequence[Alternative] = ()
+    """Ways to make the fix. One from `better` comes before them, and the rule's own after."""
+    also: Sequence[tuple[Choice, object] | Change] = ()
+    """Other settings with their values, and changes, that belong together with `better`."""
 
 
 class Adapter(Listener, ABC):

@@ -8,6 +8,8 @@ from functools import cache, cached_property
 from importlib import import_module
 from typing import Protocol
 
+from stepdoctor.editing import Alternative, Change, SetArgument
+from stepdoctor.editing.values import python_text
 from stepdoctor.facts import Location, Setting, Source, Stack
 from stepdoctor.frameworks import adapters
 from stepdoctor.frameworks.adapter import Adapter, Advice, Choice, Problem
@@ -18,6 +20,13 @@ from stepdoctor.frameworks.origins.following import Origin, follow, follow_parse
 from stepdoctor.frameworks.origins.program import Program
 from stepdoctor.frameworks.origins.rejected import RejectedSearch
 from stepdoctor.frameworks.origins.values import Place
+from stepdoctor.frameworks.setting_edits import (
+    argument_edit,
+    outside,
+    rejected_edit,
+    setting_edit,
+    why_no_edit,
+)
 from stepdoctor.frameworks.wording import (
     better_at,
     instruction,
@@ -52,6 +61,10 @@ class Placement:
     label: str = ""
     message: str = ""
     """With `label`, empty where the rule's own stands."""
+    edits: tuple[Alternative, ...] = ()
+    no_edit: str = ""
+    is_elsewhere: bool = False
+    """The rule's own location is nothing to edit: a framework's call, or a use of the value."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +141,11 @@ class Placer:
             related.append((call, "fails here"))
         fix = rejected_fix(crash.rejection, place, problem.fix)
         evidence = provenance(place) if place.kind == "command line" else ""
-        return Placement(place.location, fix, evidence, tuple(related))
+        edit = rejected_edit(crash.rejection, place)
+        no_edit = "" if edit else why_no_edit(outside((place,)))
+        return Placement(
+            place.location, fix, evidence, tuple(related), edits=(edit,), no_edit=no_edit
+        )
 
     def _place(self, problem: Problem, stack: Stack) -> Placement:
         if rejected := self._place_rejected(problem):
@@ -147,11 +164,36 @@ class Placer:
         advice = Advice(better=problem.setting and problem.setting.better)
         own = route.adapter.run(route.adapter.advise, problem) if route.adapter else None
         advice = own or advice
-        return replace(_worded(problem, route, advice), label=advice.label, message=advice.message)
+        edit = _edit(route, advice.better)
+        if not (route.adapter or route.origin.trail) and route.origin.is_passed and problem.setting:
+            edit = argument_edit(route.call, problem.setting.argument, route.value, advice.better)
+        given = outside(route.origin.trail)
+        return replace(
+            _worded(problem, route, advice),
+            label=advice.label,
+            message=advice.message,
+            edits=(edit and [edit, *map(self._companion, advice.also)], *advice.edits),
+            no_edit=why_no_edit(given, given and better_at(given, route.value, advice.better)),
+            is_elsewhere=bool(given) or self._is_entry(problem.location),
+        )
+
+    def _companion(self, also: tuple[Choice, object] | Change) -> Change | None:
+        if isinstance(also, Change):
+            return also
+        try:
+            route = self._route_of(also[0], "")
+        except (TooManyAlternatives, RecursionError):
+            return None
+        finally:
+            self._program.forget()
+        return route and _edit(route, also[1])
+
+    def _is_entry(self, location: Location | None) -> bool:
+        return any(adapter.is_entry(location) for adapter in self._adapters)
 
     def _route(self, problem: Problem, stack: Stack) -> _Route:
         setting, origin = problem.setting, Origin()
-        is_entry = any(adapter.is_entry(problem.location) for adapter in self._adapters)
+        is_entry = self._is_entry(problem.location)
         is_value = stack and not isinstance(stack[0].node, ast.Call | ast.BinOp | ast.stmt)
         if setting and (setting.argument or is_value) and setting.value is not None and stack:
             self._program.refresh(stack)
@@ -179,8 +221,14 @@ class Placer:
                 is_left = choice.is_default and not trail
                 origin = Origin(trail, left_default=choice.keyword if is_left else "")
             if not origin.trail and not origin.left_default:
-                origin = Origin((Place(stack[0], choice.keyword, value=choice.value),))
+                origin = Origin((Place(stack[0], choice.keyword, "call", choice.value),))
         return _Route(origin, stack[0], choice.value, owner=choice.owner)
+
+
+def _edit(route: _Route, better: object) -> Change | None:
+    if (keyword := route.origin.left_default) and better is not None:
+        return SetArgument(route.call, keyword, python_text(better))
+    return setting_edit(route.origin.trail, route.value, better)
 
 
 def _worded(problem: Problem, route: _Route, advice: Advice) -> Placement:

@@ -48,6 +48,7 @@ def instruction(place: Place, better: object) -> str:
     }.get(place.kind, f"`{name}`")
     if place.kind == "key" and "e" in new and "." not in new and isinstance(better, float):
         new = new.replace("e", ".0e")  # PyYAML reads `1e-05` as a string.
+    new = new if place.kind in ("key", "environment") else literal(better)
     return f"change {subject}" if better is None else f"set {subject} to {new}"
 
 
@@ -79,7 +80,8 @@ def provenance(place: Place) -> str:
 
 
 def literal(value: object) -> str:
-    return f'"{value}"' if isinstance(value, str) else written(value)
+    is_text = isinstance(value, str) and not value.startswith("torch.")
+    return f'"{value}"' if is_text else written(value)
 
 
 def written(value: object) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from stepdoctor.findings import Finding, Related, Report
+from stepdoctor.findings import Edit, Finding, Related, Replacement, Report
 from stepdoctor.render.terminal import caveats, file_and_line
 
 _SCHEMA = (
@@ -31,6 +31,7 @@ def render_sarif(report: Report, rule_docs: Mapping[str, str], folder: str, scri
     files = [finding.file for finding in report.findings if finding.file and _is_in_file(finding)]
     root = _checkout_of(Path(folder, file) for file in (*files, script)) or Path(folder)
     locate = partial(_location, folder=folder, script=script, root=root)
+    artifact = partial(_artifact, folder=folder, root=root)
     run = {
         "tool": {
             "driver": {
@@ -44,7 +45,10 @@ def render_sarif(report: Report, rule_docs: Mapping[str, str], folder: str, scri
         ],
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
-        "results": [_result(f, list(families).index(f.rule), locate) for f in report.findings],
+        "results": [
+            _result(f, list(families).index(f.rule), locate) | _fixes(f, artifact)
+            for f in report.findings
+        ],
         "properties": {"steps": report.steps, "exitCode": report.exit_code, "rank": report.rank},
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1) + "\n"
@@ -105,14 +109,44 @@ def _location(place: Finding | Related, folder: str, script: str, root: Path) ->
         file, label = cell[1], f"{cell[2]}, line {place.line}: {label}".removesuffix(": ")
     elif place.line and place.line > 0:
         physical["region"] = {"startLine": place.line, **_columns(place)}
-
-    path = Path(os.path.normpath(Path(folder, file)))
-    if path.is_relative_to(root):
-        uri = quote(os.fsencode(path.relative_to(root).as_posix()))
-        physical["artifactLocation"] = {"uri": uri, "uriBaseId": _ROOT}
-    else:
-        physical["artifactLocation"] = {"uri": path.as_uri()}
+    physical["artifactLocation"] = _artifact(file, folder, root)
     return {"physicalLocation": physical} | ({"message": _message(label)} if label else {})
+
+
+def _artifact(file: str, folder: str, root: Path) -> Json:
+    path = Path(os.path.normpath(Path(folder, file)))
+    if not path.is_relative_to(root):
+        return {"uri": path.as_uri()}
+    return {"uri": quote(os.fsencode(path.relative_to(root).as_posix())), "uriBaseId": _ROOT}
+
+
+def _fixes(finding: Finding, artifact: Callable[[str], Json]) -> Json:
+    """Not those of a notebook, as a cell's lines are not the file's."""
+
+    def changes(edit: Edit) -> list[Json]:
+        return [
+            {
+                "artifactLocation": artifact(file),
+                "replacements": [_replacement(r) for r in edit.replacements if r.file == file],
+            }
+            for file in edit.files
+        ]
+
+    fixes = [
+        {"description": _message(f"Untried: {edit.description}"), "artifactChanges": changes(edit)}
+        for edit in finding.edits
+        if not any(each.cell or each.file.startswith("<") for each in edit.replacements)
+    ]
+    return {"fixes": fixes} if fixes else {}
+
+
+def _replacement(replacement: Replacement) -> Json:
+    region = {}
+    for side, offset in zip(("start", "end"), replacement.span, strict=True):
+        lines = replacement.source[:offset].split("\n")
+        region[f"{side}Line"] = replacement.line + len(lines) - 1
+        region[f"{side}Column"] = len(lines[-1]) + 1
+    return {"deletedRegion": region, "insertedContent": {"text": replacement.text}}
 
 
 def _columns(place: Finding | Related) -> Json:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TextIO
 
-from stepdoctor.findings import Finding, ParameterSummary, Related, Report
+from stepdoctor.findings import Edit, Finding, ParameterSummary, Related, Report
 from stepdoctor.findings.units import size
 
 OUTCOMES = {
@@ -23,6 +23,8 @@ OUTCOMES = {
 _COLORS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 _BOLD, _MARGIN, _FIX = "1", "1;34", "1;32"
 _WIDEST_SOURCE = 160  # Two rows of a narrow terminal.
+_SIGNS = {"-": "31", "+": "32"}
+_DIFF_LINES = 12  # `stepdoctor fix` prints all of them.
 _MEMORY_LINES = 3  # The page and the JSON have the rest.
 
 
@@ -69,7 +71,10 @@ class Terminal:
         if finding.file is not None and finding.line is not None:
             own = [Related(finding.file, finding.line, finding.label, finding.source, finding.span)]
         marks = own + finding.related
-        margin = " " * max([2, *(len(str(mark.line)) for mark in marks)])
+        numbers = [mark.line for mark in marks]
+        for edit in finding.edits[:1]:
+            numbers += [each.line + each.source.count("\n") - 1 for each in edit.replacements]
+        margin = " " * max([2, *(len(str(number)) for number in numbers)])
 
         where = self._place(finding.file, finding.line)
         if has_steps or (finding.step, finding.count) != (0, 1):
@@ -95,7 +100,32 @@ class Terminal:
         lines += [bullet + _indent(text, indent) for text in unquoted + finding.evidence]
         if finding.fix:
             lines.append(f"{bullet}{self._paint('fix:', _FIX)} {_indent(finding.fix, indent)}")
+        for edit in finding.edits[:1]:
+            hint = " (`stepdoctor fix` tries it)" if has_steps and finding.is_alarm else ""
+            title = self._paint("untried edit:", _FIX)
+            lines.append(f"{bullet}{title} {printable(edit.description)}{hint}")
+            lines += self._diff(edit, finding.file, margin)
         return "\n".join(lines) + "\n"
+
+    def _diff(self, edit: Edit, file: str | None, margin: str) -> list[str]:
+        lines = []
+        for each in edit.replacements:
+            if each.place != file:
+                file = each.place
+                lines.append(
+                    f"{margin}{self._paint(':::', _MARGIN)} {self._place(file, each.line)}"
+                )
+            skipped = max(0, each.span[0] - _WIDEST_SOURCE // 2) * (each.source.count("\n") == 1)
+            for sign, number, text in each.diff:
+                if len(text) > _WIDEST_SOURCE:
+                    text = "..." * bool(skipped) + text[skipped:][:_WIDEST_SOURCE] + "..."
+                row = f"{sign.strip() or '|'} {printable(text)}".rstrip()
+                row = self._paint(row, _SIGNS[sign]) if sign in _SIGNS else row
+                lines.append(f"{self._paint(str(number or '').rjust(len(margin)), _MARGIN)} {row}")
+        if len(lines) > _DIFF_LINES + 1:
+            more = counted(len(lines) - _DIFF_LINES, "more line")
+            lines[_DIFF_LINES:] = [f"{margin} ... and {more}"]
+        return lines
 
     def reminder(self, finding: Finding) -> str:
         """One line for a finding that has been shown in full."""

@@ -1,8 +1,10 @@
 """Moves a diagnosis to where the user chose the value that caused it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from stepdoctor.facts import Crash, Event, Stack, UnexplainedCrash
+from stepdoctor.editing import Alternative, Repair
+from stepdoctor.facts import Crash, Event, Location, Stack, UnexplainedCrash
 from stepdoctor.frameworks.adapter import Problem
 from stepdoctor.frameworks.placer import Placer
 from stepdoctor.rules.base import Diagnosis, Rule
@@ -33,7 +35,22 @@ def placed(diagnosis: Diagnosis, rule: type[Rule], event: Event, placer: Placer)
         fix=place.fix,
         evidence=[*diagnosis.evidence, place.evidence],
         related=[*place.related, *diagnosis.related],
+        edits=[
+            *place.edits,
+            *(e for e in diagnosis.edits if not (place.is_elsewhere and _is_at(e, at))),
+        ],
+        no_edit=place.no_edit or diagnosis.no_edit,
     )
+
+
+def _is_at(edit: Alternative, at: Location | None) -> bool:
+    """Whether it changes the code at a location, or a part of that."""
+    if isinstance(edit, Repair | Sequence):
+        return any(
+            _is_at(each, at) for each in (edit.changes if isinstance(edit, Repair) else edit)
+        )
+    own: Location | None = getattr(edit, "at", None)
+    return bool(own and at and own.file == at.file and at.line <= own.line <= at.end_line)
 
 
 def _stack_of(diagnosis: Diagnosis, event: Event) -> Stack:

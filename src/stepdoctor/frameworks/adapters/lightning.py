@@ -135,9 +135,7 @@ class Lightning(Adapter):
         if rule in _IN_HALF_PRECISION and precision and "16-true" in str(precision.value):
             mixed = str(precision.value).replace("true", "mixed")
             fix = "the weights then stay in float32, and only the computation is in half precision"
-            return Advice(
-                precision, f'"{mixed}"', fix, label="stores the weights in half precision"
-            )
+            return Advice(precision, mixed, fix, label="stores the weights in half precision")
         metric = re.search(r"`(.+)`", problem.message) if rule == "wrong-direction" else None
         if metric and precision and at and _BUILDS_FROM_KEYS.match(at.code):
             monitor = Choice("monitor", metric[1], precision.calls, "the callback")
@@ -147,7 +145,7 @@ class Lightning(Adapter):
         if setting and (choice := self.choices.get(_CONCEPTS.get(setting.concept, ""))):
             return Advice(choice, setting.better)
         if rule == "non-finite" and precision and str(precision.value).startswith("16"):
-            return Advice(precision, '"bf16-mixed"', "bfloat16 has float32's range")
+            return Advice(precision, "bf16-mixed", "bfloat16 has float32's range")
         for rule_name, keyword in fixes.SWITCHES.items():
             choice = self.choices.get(keyword)
             if rule == rule_name and choice and choice.value != self._defaults[keyword]:

@@ -12,7 +12,8 @@ UNKNOWN = object()
 """The value of something that the text does not tell."""
 _SAME = 1e-6  # Relative: a number may have passed through float32.
 
-Kind = Literal["name", "argument", "default", "flag", "command line", "environment", "key"]
+Kind = Literal["name", "argument", "default", "flag", "command line", "environment", "key", "call"]
+"""A `call` takes the value as its keyword `name`, from somewhere that can't be shown."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,114 @@
+"""The change that gives a setting its better value, at the place where the user chose it."""
+
+import ast
+
+from stepdoctor.editing import Change, RemoveArgument, RenameArgument, Replace, SetArgument, part
+from stepdoctor.editing.values import RenameKey, SetKey, SetValue, python_text
+from stepdoctor.facts import Location, Rejection
+from stepdoctor.frameworks.origins.rejected import name_meant_by
+from stepdoctor.frameworks.origins.values import Place, Trail, from_text, last_name
+from stepdoctor.frameworks.wording import better_at, instruction
+
+_COMPUTES = (
+    "float",
+    "int",
+    "len",
+    "max",
+    "min",
+    "round",
+    "ceil",
+    "floor",
+    "get",
+    "getattr",
+    "dict",
+)
+
+
+def setting_edit(trail: Trail, used: object, better: object) -> Change | None:
+    """At the last place that can take the value: an earlier one overrides it for this use."""
+    if better is None or outside(trail):
+        return None
+    changes = (change_at(place, better_at(place, used, better)) for place in reversed(trail))
+    return next(filter(None, changes), None)
+
+
+def outside(trail: Trail) -> Place | None:
+    """The place, if the value came from outside the user's files."""
+    return next((each for each in trail if each.kind in ("command line", "environment")), None)
+
+
+def why_no_edit(place: Place | None, better: object = None) -> str:
+    if place is None:
+        return ""
+    source = "on the command line" if place.kind == "command line" else "in the environment"
+    return f"`{place.name}` was given {source}, and not in a file: {instruction(place, better)}"
+
+
+def change_at(place: Place, new: object) -> Change | None:
+    at, node = place.location, place.location.node
+    if new is None or outside((place,)):
+        return None
+    if place.kind == "key":
+        return SetKey(at, new)
+    if place.kind == "call":  # The way to its argument is not known.
+        return argument_edit(at, (place.name,), place.value, new)
+    if isinstance(node, ast.AugAssign) or isinstance(getattr(node, "ctx", None), ast.Store):
+        return None
+    if place.kind == "argument" and _leaves_default(at, place.name):
+        return SetArgument(at, place.name, python_text(new))
+    return SetValue(at, place.value, new, place.name)
+
+
+def argument_edit(
+    call: Location | None, argument: tuple[str | int, ...], used: object, new: object
+) -> Change | None:
+    """Only an argument that the call shows is replaced: `**options` may hold another."""
+    given = next(filter(None, (part(call, which) for which in argument)), None)
+    name = next((each for each in argument if isinstance(each, str)), "")
+    return SetValue(given, used, new, name) if given and new is not None else None
+
+
+def _leaves_default(at: Location, name: str) -> bool:
+    """Whether it is a call of the user's own function, and not the value of an argument."""
+    if not isinstance(at.node, ast.Call) or last_name(at.node.func) in _COMPUTES:
+        return False
+    return bool(name) and _call_with(at, name) is None
+
+
+def _call_with(value: Location, keyword: str) -> Location | None:
+    for node in value.source.nodes:
+        if any((k.arg, k.value) == (keyword, value.node) for k in getattr(node, "keywords", ())):
+            return value.of(node)
+    return None
+
+
+def rejected_edit(rejection: Rejection, place: Place) -> Change | None:
+    at, is_key, suspect = place.location, place.kind == "key", rejection.suspects[0]
+    offered = next(iter(rejection.offered), "")
+    if is_key and (meant := name_meant_by(place, rejection.suspects)):
+        return RenameKey(at, meant)
+    match rejection.kind:
+        case "text" if place.kind in ("flag", "command line"):
+            is_declared = isinstance(at.node, ast.Call) and not part(at, "type")
+            kind = type(from_text(str(suspect.value))).__name__
+            return SetArgument(at, "type", kind) if is_declared else None
+        case "text" if isinstance(number := from_text(str(suspect.value)), int | float):
+            return SetKey(at, number) if is_key else Replace(at, _converted(place, number))
+        case "keyword" if is_key:
+            return RenameKey(at, offered) if offered else None
+        case "keyword" if call := _call_with(at, place.name):
+            return (
+                RenameArgument(call, place.name, offered)
+                if offered
+                else RemoveArgument(call, place.name)
+            )
+        case "keyword" if offered and place.kind != "command line":
+            return SetValue(at, place.name, offered)
+        case "modules":
+            return change_at(place, "all-linear")
+    return None
+
+
+def _converted(place: Place, number: float) -> str:
+    is_literal = isinstance(place.location.node, ast.Constant)
+    return python_text(number) if is_literal else f"{type(number).__name__}($it)"
