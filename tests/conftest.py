@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Before torch is imported: tiny models run fastest on one thread, here and in child processes.
@@ -6,6 +7,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 from hypothesis import settings
+
+from stepdoctor.experiments.sandbox import NoSandbox, Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -25,7 +28,18 @@ def default_device_can_be_read():
         state.pop("device_context", None)
 
 
+@functools.cache
+def why_no_sandbox():
+    try:
+        with Sandbox():
+            return ""
+    except NoSandbox as error:
+        return str(error)
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("sandbox") and why_no_sandbox():
+        pytest.skip(why_no_sandbox())
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):

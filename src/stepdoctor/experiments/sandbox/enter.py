@@ -12,7 +12,8 @@ import struct
 import sys
 
 # From Linux's headers. The system call has this number on every common processor.
-_MS_BIND, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY, _MOUNT_SETATTR = 4096, -100, 0x8000, 1, 442
+_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
+_MS_BIND, _MS_REC = 0x1000, 0x4000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 47, 4
 
@@ -51,7 +52,7 @@ def _make_mounts(mounts: list[list[str]]) -> None:
             layers = f"lowerdir={lower},upperdir={source}/upper,workdir={source}/work,userxattr"
             _mount("overlay", target, b"overlay", options=layers)
         else:
-            _mount(source, target, None, _MS_BIND)
+            _mount(source, target, None, _MS_BIND | _MS_REC)
     _set_read_only("/", True, _AT_RECURSIVE)
     for target in ["/proc", "/dev/shm", *(to for kind, _, to in mounts if kind != "read-only")]:
         _set_read_only(target, False)

@@ -14,7 +14,9 @@ import psutil
 
 _SYSTEM = {"bin", "boot", "dev", "etc", "proc", "run", "sbin", "snap", "sys", "usr", "var"}
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s="'])/[^\s:,"']+""")
-_LARGEST_COPY = 16 << 20  # Copied for every run, so larger files are shown read-only.
+# A folder with a mount in it is built anew for every run. Past these it, or a file, is read-only.
+_MOST_ENTRIES = 200
+_MOST_COPIED_BYTES = 64 << 20
 
 
 class Mount(NamedTuple):
@@ -48,26 +50,32 @@ def data_folders(projects: list[Path]) -> list[Path]:
 def plan(folders: Iterable[Path], layers: Path) -> list[Mount]:
     """Mounts, outermost first, under which all that is written to `folders` goes to `layers`."""
     points = list(file_systems())
-    covered: list[Path] = []
+    mounts: dict[Path, Mount] = {}
     for folder in sorted({folder.resolve() for folder in folders}):
-        if not any(_is_written_through(outer, folder) for outer in covered):
-            covered.append(folder)
-    mounts = [mount for folder in covered for mount in _cover(folder, points, layers)]
-    overlaid = {Path(mount.target) for mount in mounts}
-    hidden = [path for path in _server_sockets() if overlaid.isdisjoint(path.parents)]
-    return mounts + [Mount("read-only", os.devnull, str(path)) for path in hidden]
+        if not _is_covered(folder, mounts):
+            mounts |= {Path(mount.target): mount for mount in _cover(folder, points, layers)}
+    planned = list(mounts.values())
+    hidden = [path for path in _server_sockets() if not is_writable(path, planned)]
+    return planned + [Mount("read-only", os.devnull, str(path)) for path in hidden]
 
 
-def _is_written_through(outer: Path, folder: Path) -> bool:
-    """In a user namespace, an overlay can't write beneath a folder that someone else owns."""
-    between = [path for path in (folder, *folder.parents) if outer in path.parents]
-    owners = {(status.st_uid, status.st_gid) for status in map(os.stat, between)}
-    return owners == {(os.getuid(), os.getgid())} and outer.name != ""
+def is_writable(path: Path, mounts: list[Mount]) -> bool:
+    """Whether a copy lies at this path. If not, the real file does."""
+    kinds = [mount.kind for mount in mounts if path.is_relative_to(mount.target)]
+    return bool(kinds) and kinds[-1] != "read-only"
+
+
+def _is_covered(folder: Path, mounts: dict[Path, Mount]) -> bool:
+    for path in (folder, *folder.parents):
+        if path in mounts:
+            return path == folder or mounts[path].kind == "overlay"
+        # In a user namespace, an overlay can't write beneath a folder that someone else owns.
+        if ((status := path.stat()).st_uid, status.st_gid) != (os.getuid(), os.getgid()):
+            break
+    return False
 
 
 def _cover(folder: Path, points: list[Path], layers: Path) -> Iterator[Mount]:
-    if not folder.name:  # The root stays read-only.
-        return
     layer = Path(tempfile.mkdtemp(dir=layers))
     if not any(folder in point.parents for point in points):
         (layer / "upper").mkdir()
@@ -75,8 +83,12 @@ def _cover(folder: Path, points: list[Path], layers: Path) -> Iterator[Mount]:
         yield Mount("overlay", str(layer), str(folder))
         return
     # An overlay would hide the mounts within, so this folder is built from its entries.
+    entries = list(folder.iterdir())
+    if not folder.name or len(entries) > _MOST_ENTRIES:
+        return
     yield Mount("writable", str(layer), str(folder))
-    for entry in folder.iterdir():
+    room = _MOST_COPIED_BYTES
+    for entry in entries:
         stand_in = layer / entry.name
         with suppress(OSError):  # What we can't read, the script can't either.
             if entry.is_symlink():
@@ -84,8 +96,10 @@ def _cover(folder: Path, points: list[Path], layers: Path) -> Iterator[Mount]:
             elif entry.is_dir():
                 stand_in.mkdir()
                 if os.access(entry, os.X_OK):
-                    yield from _cover(entry, points, layers)
-            elif entry.is_file() and entry.stat().st_size <= _LARGEST_COPY:
+                    inner = list(_cover(entry, points, layers))
+                    yield from inner or [Mount("read-only", str(entry), str(entry))]
+            elif entry.is_file() and (size := entry.stat().st_size) <= room:
+                room -= size
                 shutil.copy2(entry, stand_in)
             elif entry.is_file():
                 stand_in.touch()

@@ -93,6 +93,8 @@ class Sandbox:
                 plan = mounts.plan(self._folders, layers)
                 plan += [Mount("writable", new, real) for real, new in replaced.items()]
                 plan.append(Mount("writable", str(self.folder), str(self.folder)))
+                if not mounts.is_writable(Path(tempfile.gettempdir()).resolve(), plan):
+                    variables["TMPDIR"] = "/dev/shm"
                 argv = [*self._launcher(plan), *argv]
             elif replaced:
                 shutil.copy(stand_ins.__file__, layers / "sitecustomize.py")
