@@ -73,6 +73,7 @@ REFUSED = {
     "far above": ("non-finite", {**LOST, "out": "loss 7\nloss nan"}, {"out": "loss 7e18"}),
     "failed after 0 steps (TypeError": ("shape-mismatch", CRASH, {**CRASH, "error": "TypeError"}),
     "failed after 100 steps": ("graph-cut", {"end": 2.3}, {"error": "TypeError"}),
+    "no step": ("batch-of-one", CRASH, {"steps": 0}),
     "only 10 steps": ("graph-kept-alive", {}, {"steps": 10}),
     '"f1" went from 0.8 to 0.6': (
         "wrong-loss-input",

@@ -1,6 +1,7 @@
 """The whole of `stepdoctor fix`: the first run, the search, and what the user is told."""
 
 import copy
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from stepdoctor.experiments.sandbox import Sandbox
 from stepdoctor.findings import Finding, Report
 from stepdoctor.render.terminal import OUTCOMES, caveats, counted, printable, tally
 
+_NO_NETWORK = re.compile(r"connect|network|resol|offline|urlopen|download", re.IGNORECASE)
+
 
 @dataclass
 class Result:
@@ -22,6 +25,7 @@ class Result:
     first: Report
     """Of the script as it is."""
     search: Search
+    is_isolated: bool = True
 
     def account(self) -> str:
         """Each repair with its evidence, and each finding that is left with the reason."""
@@ -40,9 +44,12 @@ class Result:
         """What the runs could not show, and what is still wrong apart from the findings."""
         trial, kept = self.search.trial, self.search.kept
         script = "with the edits, the script" if kept else "the script"
-        yield from caveats(trial.report)
+        if trial.report.steps:
+            yield from caveats(trial.report)
         if not trial.has_ended:
             yield f"{script} {trial.ending}"
+            if self.is_isolated and _NO_NETWORK.search(trial.error):
+                yield "the sandbox has no network: run the script once by itself, to fill its caches"
         elif trial.report.exit_code is None:
             steps = counted(trial.report.steps, "step")
             yield f"each run ended after {steps}, so what comes later was not checked: see --steps"
@@ -52,9 +59,9 @@ class Result:
     def tally(self) -> str:
         kept, left = self.search.kept, self.search.trial.alarms
         if not kept and not left:
-            return f"nothing to repair: {tally(self.first)}"
+            return f"no edit to try: {tally(self.first)}"
         repaired = sum(len(each.findings) for judgement in kept for each in judgement.attempts)
-        return f"{counted(repaired, 'finding')} repaired, {len(left)} left"
+        return f"{counted(repaired, 'finding')} repaired, {len(left) or 'none'} left"
 
     def _why_left(self, finding: Finding) -> list[str]:
         if not finding.is_alarm:
@@ -72,7 +79,7 @@ def fix(script: Script, options: ExperimentOptions, say: Callable[[str], None]) 
         first = reruns.run({})
         search = Search(patch, first, reruns.run, say)
         search.run()
-    return Result(copy.deepcopy(first.report), search)
+    return Result(copy.deepcopy(first.report), search, sandbox.is_isolated)
 
 
 def _block(titles: list[str], lines: list[str]) -> str:

@@ -146,6 +146,8 @@ class Judgement:
             was_the_crash = any(target.step >= old for target in self._targets)
             if before.has_ended or not (is_further or (is_same and not was_the_crash)):
                 yield f"the rerun {after.ending}"
+        elif not new and self._expected.must_learn:
+            yield "the rerun made no step, so nothing shows that the edit is right"
         elif new < _LEAST_STEPS_KEPT * old and not self._has_improved:
             yield f"the rerun made only {counted(new, 'step')}, where the script had made {old:,}"
 
