@@ -49,7 +49,7 @@ class Result:
         if not trial.has_ended:
             yield f"{script} {trial.ending}"
             if self.is_isolated and _NO_NETWORK.search(trial.error):
-                yield "the sandbox has no network: run the script once by itself, to fill its caches"
+                yield "the sandbox has no network: run the script once by itself to fill its cache"
         elif trial.report.exit_code is None:
             steps = counted(trial.report.steps, "step")
             yield f"each run ended after {steps}, so what comes later was not checked: see --steps"
