@@ -51,6 +51,8 @@ class Edit:
 
     description: str
     replacements: list[Replacement]
+    is_confirmed: bool = False
+    """By a rerun of `stepdoctor fix`. Any other edit is untried."""
 
     def __post_init__(self) -> None:
         self.description = masked(self.description)

@@ -65,7 +65,7 @@ class Finding(_Quoting):
     ranks: list[int] = field(default_factory=list)
     """The ranks that have it, if it was merged from their reports."""
     edits: list[Edit] = field(default_factory=list)
-    """Alternative repairs, best first. No run has tried them."""
+    """Alternative repairs, best first."""
     no_edit: str = ""
     """Why no edit of a file can make the fix, as when the value was given on the command line."""
 

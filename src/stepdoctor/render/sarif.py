@@ -133,7 +133,12 @@ def _fixes(finding: Finding, artifact: Callable[[str], Json]) -> Json:
         ]
 
     fixes = [
-        {"description": _message(f"Untried: {edit.description}"), "artifactChanges": changes(edit)}
+        {
+            "description": _message(
+                f"{'Confirmed' if edit.is_confirmed else 'Untried'}: {edit.description}"
+            ),
+            "artifactChanges": changes(edit),
+        }
         for edit in finding.edits
         if not any(each.cell or each.file.startswith("<") for each in edit.replacements)
     ]

@@ -103,6 +103,8 @@ class Terminal:
         for edit in finding.edits[:1]:
             hint = " (`stepdoctor fix` tries it)" if has_steps and finding.is_alarm else ""
             title = self._paint("untried edit:", _FIX)
+            if edit.is_confirmed:
+                title, hint = self._paint("confirmed edit:", _FIX), ""
             lines.append(f"{bullet}{title} {printable(edit.description)}{hint}")
             lines += self._diff(edit, finding.file, margin)
         return "\n".join(lines) + "\n"
