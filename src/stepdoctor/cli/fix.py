@@ -38,7 +38,7 @@ def fix(is_module: bool, write: bool, command: tuple[str, ...], **given: Any) ->
     options, save = prepare(script, given)
     with usage_errors(NoSandbox):
         result = experiment.fix(script, options, _say)
-    save(result.first)
+    save(result.report())
 
     patch, here = result.search.patch, Path.cwd()
     click.echo(result.account(), err=True, nl=False)

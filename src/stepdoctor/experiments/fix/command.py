@@ -4,7 +4,7 @@ import copy
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepdoctor.experiments.fix.judge import named
 from stepdoctor.experiments.fix.patch import Patch
@@ -40,6 +40,26 @@ class Result:
             blocks.append(_block([title], [*self._why_left(finding), f"fix: {finding.fix}"]))
         return "".join(f"\n{block}" for block in blocks) + ("\n" if blocks else "")
 
+    def report(self) -> Report:
+        """That of the first run, in which each finding has what the reruns showed of its edits."""
+        report = copy.deepcopy(self.first)
+        left = {_identity(each): each for each in self.search.trial.alarms}
+        kept = {
+            _identity(finding): (edit.description, judgement)
+            for judgement in self.search.kept
+            for attempt in judgement.attempts
+            for finding, edit in zip(attempt.findings, attempt.edits, strict=True)
+        }
+        for finding in report.findings:
+            if repair := kept.get(_identity(finding)):
+                edits = [edit for edit in finding.edits if edit.description == repair[0]]
+                finding.edits = [replace(edit, is_confirmed=True) for edit in edits[:1]]
+                finding.evidence += repair[1].evidence()
+            elif finding.edits and (still := left.get(_identity(finding))):
+                finding.edits, finding.no_edit = [], "; ".join(self._why_left(still))
+                finding.evidence += self._why_left(still)
+        return report
+
     def remarks(self) -> Iterator[str]:
         """What the runs could not show, and what is still wrong apart from the findings."""
         trial, kept = self.search.trial, self.search.kept
@@ -49,7 +69,7 @@ class Result:
         if not trial.has_ended:
             yield f"{script} {trial.ending}"
             if self.is_isolated and _NO_NETWORK.search(trial.error):
-                yield "the sandbox has no network: run the script once by itself to fill its cache"
+                yield "the sandbox has no network: first download with `stepdoctor run --steps 1`"
         elif trial.report.exit_code is None:
             steps = counted(trial.report.steps, "step")
             yield f"each run ended after {steps}, so what comes later was not checked: see --steps"
@@ -79,7 +99,11 @@ def fix(script: Script, options: ExperimentOptions, say: Callable[[str], None]) 
         first = reruns.run({})
         search = Search(patch, first, reruns.run, say)
         search.run()
-    return Result(copy.deepcopy(first.report), search, sandbox.is_isolated)
+    return Result(first.report, search, sandbox.is_isolated)
+
+
+def _identity(finding: Finding) -> object:
+    return finding.rule, finding.file, finding.source.strip()
 
 
 def _block(titles: list[str], lines: list[str]) -> str:

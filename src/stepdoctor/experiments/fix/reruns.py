@@ -1,5 +1,6 @@
 """Runs the script in the sandbox, with or without edits, and for no longer than is needed."""
 
+import json
 import os
 import pickle
 import sys
@@ -7,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from stepdoctor.experiments.fix import child
@@ -50,7 +51,7 @@ class Reruns:
                 steps=self.steps,
             )
             job.write_bytes(pickle.dumps((self.script, options)))
-            clock = _Clock(saved, before, may_limit=self.steps is None)
+            clock = _Clock(saved, before, self.steps is None, time.monotonic())
             outcome = self.sandbox.run(
                 [sys.executable, child.__file__, str(job)],
                 files=files,
@@ -77,15 +78,14 @@ class _Clock:
     saved: Path
     before: Trial | None
     may_limit: bool
+    start: float
     steps: int = 0
     is_long: bool = False
-    _start: float = field(default_factory=time.monotonic)
     _first_step_s: float = 0.0
     _latest_step_s: float = 0.0
-    _saved_ns: int = 0
 
     def is_up(self) -> bool:
-        seconds, before = time.monotonic() - self._start, self.before
+        seconds, before = time.monotonic() - self.start, self.before
         self._read(seconds)
         if before and seconds < SLOWER * before.outcome.seconds + SLACK_S:
             return False
@@ -97,9 +97,7 @@ class _Clock:
         return self.is_long or seconds > SLOWER * self._latest_step_s + _STALL_S
 
     def _read(self, seconds: float) -> None:
-        with suppress(OSError, ReportError):
-            if (saved_ns := self.saved.stat().st_mtime_ns) != self._saved_ns:
-                self._saved_ns, steps = saved_ns, read_json(self.saved).steps
-                if steps > self.steps:
-                    self.steps, self._latest_step_s = steps, seconds
-                    self._first_step_s = self._first_step_s or seconds
+        with suppress(OSError, ValueError):
+            if (steps := json.loads(self.saved.read_bytes())["steps"]) > self.steps:
+                self.steps, self._latest_step_s = steps, seconds
+                self._first_step_s = self._first_step_s or seconds
