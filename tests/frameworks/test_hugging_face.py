@@ -108,7 +108,7 @@ MISTAKES = {
         'SIDE = "right"  # found here\ntok.padding_side = SIDE\n'
         'batch = tok(["w1", "w1 w2"], padding=True, return_tensors="pt")\n'
         "load().generate(**batch, max_new_tokens=1)",
-        "set `SIDE` to left",
+        'set `SIDE` to "left"',
     ),
     "another tokenizer than the saved one": (
         "wrong-tokenizer",

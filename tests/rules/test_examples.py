@@ -1,14 +1,12 @@
 """Each rule's documented example fires it, and the documented repair is quiet."""
 
 import re
-import textwrap
 
 import pytest
-from watching import assert_finds, assert_quiet, example_of, run_watched
+from applying import assert_edit_repairs
+from watching import assert_finds, assert_quiet, example_of
 
-from stepdoctor.findings.applying import apply_replacements
 from stepdoctor.rules import all_rules
-from stepdoctor.rules.base import EXAMPLE_SETUP
 
 # Examples that need two processes run in tests/distributed, and audits' in tests/audit.
 RULES = {
@@ -34,11 +32,7 @@ def test_broken_example_is_found_at_its_line_and_its_edit_repairs_it(name, monke
     finding = outcome.report.findings[0]
     assert finding.fix and finding.evidence and finding.source.strip()
     if finding.edits:
-        source = EXAMPLE_SETUP + textwrap.dedent(broken)
-        edited = apply_replacements(source.encode(), finding.edits[0].replacements).decode()
-        rerun = run_watched(edited, setup="", gpu=gpu)
-        assert (rerun.error, rerun.alarms) == (None, []), edited
-        assert name not in [each.rule for each in rerun.report.findings], edited
+        assert_edit_repairs(outcome, gpu=gpu)
 
 
 @pytest.mark.parametrize("name", RULES)

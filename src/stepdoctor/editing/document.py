@@ -119,4 +119,8 @@ class Draft:
             after = document.text[end : document.span(top)[1]]
             if not means_the_same(f"{before}{text}{after}", f"{before}({text}){after}"):
                 text = f"({text})"
-        self.add(document, Splice(start, end, text))
+        before, kept, after = text.partition(document.text[start:end])
+        # What is only wrapped may have changes of its own.
+        wraps = [Splice(start, start, before), Splice(end, end, after)]
+        for splice in [each for each in wraps if each.text] if kept else [Splice(start, end, text)]:
+            self.add(document, splice)

@@ -54,7 +54,7 @@ class Unwrap(Change):
 class SetArgument(Change):
     """A call gets an argument, in place of the one with this keyword or position if it has it.
 
-    In `code`, `$it` is that old argument.
+    In `code`, `$it` is that old argument. A dict gets a new item in the same way.
     """
 
     at: Location | None
@@ -63,6 +63,11 @@ class SetArgument(Change):
     position: int | None = None
 
     def make(self, draft: Draft) -> str:
+        document, node = located(self.at)
+        if isinstance(node, ast.Dict) and node.values:
+            item = f'"{self.keyword}": {written(self.code, document, node, draft)}'
+            _append(draft, document, node, item)
+            return f"add {quoted(item)}"
         document, call = _call(self.at)
         if old := argument(call, self.keyword, self.position):
             new = written(self.code, document, old, draft)
@@ -225,11 +230,10 @@ class SoleUse(Change):
         return ""
 
 
-def _reads(document: Document, uses: list[ast.AST], after: int) -> int:
+def _reads(document: Document, uses: list[ast.expr], after: int) -> int:
     """How often a value is read before its name is assigned again. Its shape does not count."""
     events = []
     for use in uses:
-        assert isinstance(use, ast.expr)
         statement, start = document.statement(use), document.span(use)[0]
         if isinstance(getattr(use, "ctx", None), ast.Store):
             events.append((start if hasattr(statement, "body") else document.span(statement)[1], 0))
@@ -287,15 +291,17 @@ def _skip(text: str, at: int) -> int:
     return found.end() if (found := _GAP.match(text, at)) else at
 
 
-def _append(draft: Draft, document: Document, call: ast.Call, new: str) -> None:
+def _append(draft: Draft, document: Document, call: ast.Call | ast.Dict, new: str) -> None:
     text, close = document.text, document.span(call)[1] - 1
-    if not (items := _items(call)):
+    if not (items := call.values if isinstance(call, ast.Dict) else _items(call)):
         draft.add(document, Splice(close, close, new))
         return
     start, end = _bracketed(document, items[-1], call)
     if end > close:  # A generator shares the call's parentheses.
         draft.add(document, Splice(start, end, f"({text[start:end]}, {new})"))
         return
+    if isinstance(call, ast.Dict):
+        start = document.span(call.keys[-1] or items[-1])[0]
     margin = text[text.rfind("\n", 0, start) + 1 : start]
     if margin.isspace() and "\n" in text[end:close]:  # One argument a line.
         comma = _skip(text, end)

@@ -28,7 +28,7 @@ def other_cells(document: Document) -> dict[str, object]:
 def imports(document: Document) -> dict[str, str]:
     """The full name of each thing that the file imports outside its functions."""
     modules = other_cells(document).items()
-    found = {name: each.__name__ for name, each in modules if issubclass(type(each), ModuleType)}
+    found = {name: each.__name__ for name, each in modules if type(each) is ModuleType}
     for node in own_nodes(document.tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -67,7 +67,8 @@ def as_imported(dotted: str, document: Document, node: ast.AST, draft: Draft) ->
 
 def _add_import(line: str, document: Document, node: ast.AST, draft: Draft) -> None:
     """After the first imports, and never before code that prepares for them."""
-    body, last = document.tree.body, None
+    body = document.tree.body
+    last: ast.stmt | None = None
     for statement in body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             last = statement

@@ -39,7 +39,8 @@ class Resolver:
         return found[:_MOST_EDITS]
 
     def _edit(self, change: Change) -> Edit | None:
-        draft, replacements = Draft(), []
+        draft = Draft()
+        replacements: list[Replacement] = []
         try:
             description = change.make(draft)
             for document, splices in draft.splices.items():

@@ -1,6 +1,5 @@
 """Applies replacements to a file's bytes, and leaves every other byte as it is."""
 
-import io
 import json
 import re
 import tokenize
@@ -40,7 +39,7 @@ def _encoding(content: bytes) -> str:
         if content.startswith(_BOM.encode(name)):
             return name
     try:
-        return tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+        return tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)[0]
     except SyntaxError:  # Not Python, and not UTF-8: its other bytes are passed through.
         return "utf-8"
 

@@ -66,7 +66,7 @@ class Advice:
     edits: Sequence[Alternative] = ()
     """Ways to make the fix. One from `better` comes before them, and the rule's own after."""
     also: Sequence[tuple[Choice, object] | Change] = ()
-    """Other settings with their values, and changes, that belong together with `better`."""
+    """Settings with their values, and changes, that make one edit together with any `better`."""
 
 
 class Adapter(Listener, ABC):

@@ -167,12 +167,13 @@ class Placer:
         edit = _edit(route, advice.better)
         if not (route.adapter or route.origin.trail) and route.origin.is_passed and problem.setting:
             edit = argument_edit(route.call, problem.setting.argument, route.value, advice.better)
+        together = [*[edit] * (advice.better is not None), *map(self._companion, advice.also)]
         given = outside(route.origin.trail)
         return replace(
             _worded(problem, route, advice),
             label=advice.label,
             message=advice.message,
-            edits=(edit and [edit, *map(self._companion, advice.also)], *advice.edits),
+            edits=(together, *advice.edits),
             no_edit=why_no_edit(given, given and better_at(given, route.value, advice.better)),
             is_elsewhere=bool(given) or self._is_entry(problem.location),
         )
@@ -186,7 +187,7 @@ class Placer:
             return None
         finally:
             self._program.forget()
-        return route and _edit(route, also[1])
+        return _edit(route, also[1]) if route else None
 
     def _is_entry(self, location: Location | None) -> bool:
         return any(adapter.is_entry(location) for adapter in self._adapters)

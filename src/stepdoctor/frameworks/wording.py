@@ -6,7 +6,7 @@ import re
 
 from stepdoctor.facts import Rejection
 from stepdoctor.frameworks.origins.rejected import name_meant_by
-from stepdoctor.frameworks.origins.values import Place
+from stepdoctor.frameworks.origins.values import Place, is_same
 
 _SUGGESTION = re.compile(r"[:;,] try [\d.e+-]*\d")
 
@@ -14,7 +14,7 @@ _SUGGESTION = re.compile(r"[:;,] try [\d.e+-]*\d")
 def better_at(place: Place, used: object, better: object) -> object:
     """The value to write at a place, so that the call gets `better` where it got `used`."""
     here = place.value
-    if here == used or better is None:
+    if here == used or better is None or (isinstance(here, str) and is_same(here, used)):
         return better
     is_numeric = isinstance(here, int | float) and isinstance(used, int | float)
     if not (is_numeric and isinstance(better, int | float) and used and place.is_proportional):

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from stepdoctor.editing import Assign, Code, Replace, SetArgument, part
 from stepdoctor.facts import Location, innermost
-from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Problem
+from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
+from stepdoctor.frameworks.loops.accelerate_edits import preparing, reworded
 from stepdoctor.frameworks.loops.memory import BatchSizes
 from stepdoctor.patching.callers import is_called_by_user
 from stepdoctor.patching.frames import user_frames
@@ -96,8 +98,12 @@ class Accelerate(Adapter):
         it = built.target("accelerator") if built else "accelerator"
         accumulate = "give `Accelerator` `gradient_accumulation_steps={}` and put the step inside"
         accumulate += f" `with {it}.accumulate({self._name('model')}):`"
+        # Only a script that accumulates already has the block for it.
+        steps = Choice("gradient_accumulation_steps", self._steps, self._built_at, "Accelerator")
         return (
-            self._batches.advice(problem, self._steps, accumulate)
+            self._batches.advice(
+                problem, self._steps, accumulate, steps if self._steps > 1 else None
+            )
             or self._on_schedule(problem, it)
             or self._unprepared(_needed_for(problem), it)
             or self._reworded(problem, it)
@@ -112,7 +118,9 @@ class Accelerate(Adapter):
             fix = "call the optimizer's `step()` for every batch inside `with"
             fix += " {it}.accumulate({model}):`, which skips it until the gradients are complete"
         loss = problem.location.receiver("loss") if problem.location else "loss"
-        return Advice(fix=fix.format(it=it, model=self._name("model"), loss=loss)) if fix else None
+        built, model = innermost(self.stack_of(self._built_at)), self._name("model")
+        edits = [*reworded(problem.fix, problem.location, built, it, model)]
+        return Advice(fix=fix.format(it=it, model=model, loss=loss), edits=edits) if fix else None
 
     def _calls_with(self, kind: str) -> list[tuple[Location, int]]:
         found = [each for each in self._prepared if kind in ("", each.kind)]
@@ -128,15 +136,26 @@ class Accelerate(Adapter):
             return None
         if not given:
             fix = f"pass the {kind} to `{it}.prepare` too, and use the one that it returns"
-            return Advice(fix=fix, location=any_call[0][0], label=f"does not get the {kind}")
+            at = any_call[0][0]
+            edit = preparing(kind, f"{it}.prepare", at)
+            return Advice(fix=fix, location=at, label=f"does not get the {kind}", edits=[edit])
         for at, position in given:
             if isinstance(at.statement, ast.Expr) and isinstance(call := at.node, ast.Call):
                 names = ", ".join(map(ast.unparse, call.args))
                 fix = f"assign the result: `{names} = {at.code}`"
-                return Advice(fix=fix, location=at, label="its result is dropped")
+                return Advice(
+                    fix=fix, location=at, label="its result is dropped", edits=[Assign(at, names)]
+                )
             if (unused := _unused_result(at, position)) is not None:
                 fix = f"use `{unused}` from here on, in place of `{at.argument(position, kind)}`"
-                return Advice(fix=fix, location=at, label=f"`{unused}` is never used")
+                names_at = (
+                    at.of(n)
+                    for n in ast.walk(at.statement or ast.Pass())
+                    if isinstance(n, ast.Name)
+                )
+                target = next(each for each in names_at if each.code == unused)
+                edit = Replace(target, Code("$given", given=part(at, position)))
+                return Advice(fix=fix, location=at, label=f"`{unused}` is never used", edits=[edit])
         return None
 
     def _on_schedule(self, problem: Problem, it: str) -> Advice | None:
@@ -157,7 +176,15 @@ class Accelerate(Adapter):
         return Advice(
             fix=f"multiply the schedule's lengths by `{it}.num_processes`: a prepared scheduler"
             " steps once for each process. Or give `Accelerator`"
-            " `step_scheduler_with_optimizer=False`"
+            " `step_scheduler_with_optimizer=False`",
+            edits=[
+                SetArgument(
+                    innermost(self.stack_of(self._built_at)),
+                    "step_scheduler_with_optimizer",
+                    "False",
+                )
+            ]
+            * (self._steps == 1),
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepdoctor.facts import innermost
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Problem
+from stepdoctor.frameworks.loops.accelerate_edits import preparing
 from stepdoctor.patching.frames import user_frames
 
 _LOADER = "pass the loader to `{it}.setup_dataloaders`, and use the one that it returns"
@@ -39,4 +40,8 @@ class Fabric(Adapter):
     def advise(self, problem: Problem) -> Advice | None:
         fix = next((new for old, new in _FIXES.items() if problem.fix.startswith(old)), "")
         built = innermost(self.stack_of(self._built_at)) if fix else None
-        return Advice(fix=fix.format(it=built.target("fabric"))) if built else None
+        if built is None:
+            return None
+        it = built.target("fabric")
+        edit = preparing("loader", f"{it}.setup_dataloaders", built) if _LOADER in fix else None
+        return Advice(fix=fix.format(it=it), edits=[edit])

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
+from stepdoctor.editing import Replace, part
+from stepdoctor.editing.values import AddKey
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Problem
 from stepdoctor.frameworks.origins.values import is_same, keyword_of, last_name
 from stepdoctor.frameworks.wording import written
@@ -80,7 +82,8 @@ class Hydra(Adapter):
             return None
         entry = keyword if setting.better is None else f"{keyword}: {written(setting.better)}"
         default = f"without it, `{keyword}` is {written(setting.value)}"
-        return Advice(fix=f"add `{entry}` to this block: {default}", location=location)
+        edits = [] if setting.better is None else [AddKey(location, keyword, setting.better)]
+        return Advice(fix=f"add `{entry}` to this block: {default}", location=location, edits=edits)
 
     def knows_better(self, problem: Problem) -> bool:
         """Another block may have the same key, with the same value."""
@@ -93,5 +96,6 @@ class Hydra(Adapter):
             return self._on_default(problem)
         return Advice(
             fix=f'open `hydra.utils.to_absolute_path("{problem.setting.value}")`; or begin the path'
-            " with `${hydra:runtime.cwd}/` in the configuration; or pass `hydra.job.chdir=False`"
+            " with `${hydra:runtime.cwd}/` in the configuration; or pass `hydra.job.chdir=False`",
+            edits=[Replace(part(problem.location, 0), "hydra.utils.to_absolute_path($it)")],
         )

@@ -7,8 +7,10 @@ from inspect import signature
 from types import CodeType, ModuleType
 from typing import Any
 
+from stepdoctor.editing import Delete, Insert, Replace, part
 from stepdoctor.facts import Location
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
+from stepdoctor.frameworks.loops import lightning_edits as edits
 from stepdoctor.frameworks.loops import lightning_fixes as fixes
 from stepdoctor.frameworks.loops.hooks import Hook, users_method
 from stepdoctor.frameworks.loops.memory import BatchSizes
@@ -126,7 +128,9 @@ class Lightning(Adapter):
         steps = given.value if given and isinstance(given.value, int) else 1
         if self._is_manual:  # The `Trainer` then refuses to accumulate.
             return batches.advice(problem, 1, "step the optimizer once in {} batches")
-        return batches.advice(problem, steps, "give the `Trainer` `accumulate_grad_batches={}`")
+        return batches.advice(
+            problem, steps, "give the `Trainer` `accumulate_grad_batches={}`", given
+        )
 
     def _on_arguments(self, problem: Problem) -> Advice | None:
         """What the `Trainer` does because of one of its arguments."""
@@ -162,13 +166,20 @@ class Lightning(Adapter):
             fix = "call `self.lr_schedulers().step()` after each update or in `on_train_epoch_end`,"
             fix += " as the schedule is counted: under manual optimization, `interval` is ignored"
             at = hook.result if self.is_entry(problem.location) else None
-            return Advice(fix=fix, location=at) if is_interval or is_unstepped else None
+            ways = edits.stepping_schedule(self._hook("training_step"))
+            return Advice(fix=fix, location=at, edits=ways) if is_interval or is_unstepped else None
         name = hook.variable(r".*(LR\w*|[sS]chedul\w*|WarmRestarts)\(", "scheduler")
         uses = hook.find(ast.Name, f"{name}$") + hook.find(ast.Attribute, f"{name}$")
         if is_unstepped and len(uses) == 1:
             optimizer = hook.variable(r".*(optim\w*\.\w+|Adam\w*|SGD)\((?!.*LR)", "optimizer")
-            fix = f'return `{{"optimizer": {optimizer}, "lr_scheduler": {name}}}`'
-            return Advice(fix=fix, location=hook.result, label="leaves the scheduler out")
+            both = f'{{"optimizer": {optimizer}, "lr_scheduler": {name}}}'
+            edit = Replace(part(hook.result, "value"), both)
+            return Advice(
+                fix=f"return `{both}`",
+                location=hook.result,
+                label="leaves the scheduler out",
+                edits=[edit],
+            )
         if problem.rule == "learning-rate-zero" and problem.fix.startswith("count the schedule"):
             entry = hook.entry("interval")
             # A length that is counted in updates is too short, and its interval is right.
@@ -186,31 +197,34 @@ class Lightning(Adapter):
         other = f"or count the schedule's length in {unit[used]}"
         why = f"the schedule's length is counted in {unit[better]}"
         label = f"steps the scheduler once in each {used}"
+        ways = [edits.interval(hook, better)]
         if entry := hook.entry("interval"):
             if (outer := hook.entry("optimizer")) and outer[0] == entry[0]:
                 fix = f'move it into `"lr_scheduler": {{"scheduler": {name}, "interval": "step"}}`'
                 label = "ignored beside `optimizer`"
-                return Advice(fix=fix, location=entry[1], label=label) if better == "step" else None
+                advice = Advice(fix=fix, location=entry[1], label=label, edits=ways)
+                return advice if better == "step" else None
             calls: Calls = hook.calls_at(entry[0])
             if calls and not isinstance(entry[1].node, ast.Constant):
                 return Advice(Choice("interval", used, calls, "dict"), better, why, label=label)
             fix = f'set `"interval"` to `"{better}"`, {other}'
-            return Advice(fix=fix, location=entry[1], label=label)
+            return Advice(fix=fix, location=entry[1], label=label, edits=ways)
         if better == "epoch":
             return None  # That is the default, so the script steps it by itself.
         if entry := hook.entry("scheduler"):
             fix = f'add `"interval": "step"` to this dict, {other}'
-            return Advice(fix=fix, location=entry[0], label=label)
+            return Advice(fix=fix, location=entry[0], label=label, edits=ways)
         fix = f'have `configure_optimizers` return `{{"scheduler": {name}, "interval": "step"}}`'
         fix += f" in place of `{name}`, {other}"
-        return Advice(fix=fix, location=hook.result, label=label)
+        return Advice(fix=fix, location=hook.result, label=label, edits=ways)
 
     def _if_automatic(self, problem: Problem) -> Advice | None:
         rule, step = problem.rule, self._hook("training_step")
         if rule == "automatic-optimization":
             fix = "set `self.automatic_optimization = False` in `__init__`"
             if not self.is_entry(problem.location):
-                return Advice(fix=f"{fix}; or only return the loss, and let Lightning do the rest")
+                fix += "; or only return the loss, and let Lightning do the rest"
+                return Advice(fix=fix, edits=[edits.to_manual(self._hook("__init__"))])
             fix += ", and step each optimizer in `training_step`"
             return Advice(fix=fix, location=self._place_of(problem))
         fails_in_loop = problem.crash is not None and self.is_entry(problem.crash.location)
@@ -221,6 +235,7 @@ class Lightning(Adapter):
                 location=own[0],
                 label="Lightning does this too",
                 message="`training_step` makes an update, and Lightning then makes another",
+                edits=[[*map(Delete, own + step.find(ast.Call, r".*\.zero_grad\("))]],
             )
         if rule == "accumulation-weight" and "twice" in problem.message:
             return Advice(
@@ -235,10 +250,12 @@ class Lightning(Adapter):
                 location=[step.result, *step.find(ast.Return, r"return( None)?$")][-1],
                 label="no loss is returned",
                 message="`training_step` returns None, so Lightning skips backward and the update",
+                edits=[edits.returning(step, loss)],
             )
         if rule == "missing-step" and (hook := self._hook("optimizer_step")).location:
             fix = "call `optimizer.step(closure=optimizer_closure)` in `optimizer_step`"
-            return Advice(fix=fix, location=hook.location, label="never steps")
+            edit = Insert("optimizer.step(closure=optimizer_closure)", last_in=hook.location)
+            return Advice(fix=fix, location=hook.location, label="never steps", edits=[edit])
         return None
 
     def _if_manual(self, problem: Problem) -> Advice | None:
@@ -258,13 +275,18 @@ class Lightning(Adapter):
                 fix=f"remove `automatic_optimization = False`; or call `{optimizer}.zero_grad()`,"
                 f" `self.manual_backward({loss})` and `{optimizer}.step()` in `training_step`",
                 location=next(iter(switch), step.result),
+                edits=[[*map(Delete, switch)]],
             )
         if problem.rule == "missing-backward" and "never" in problem.message:
-            return Advice(fix=f"call `self.manual_backward({loss})` before the step: {why}")
+            call, update = f"self.manual_backward({loss})", step.find(ast.Call, _UPDATES)[:1]
+            ways = [Insert(call, before=at) for at in update]
+            return Advice(fix=f"call `{call}` before the step: {why}", edits=ways)
         if method and optimizer:
             when = "after" if method == "step" else "before"
             fix = f"call `{optimizer}.{method}()` {when} `self.manual_backward`: {why}"
             return Advice(
-                fix=fix, message=re.sub(r"^`.*\.step", f"`{optimizer}.step", problem.message)
+                fix=fix,
+                message=re.sub(r"^`.*\.step", f"`{optimizer}.step", problem.message),
+                edits=edits.updating(step, optimizer, method),
             )
         return None

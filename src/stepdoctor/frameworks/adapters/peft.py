@@ -4,13 +4,15 @@ import re
 from types import ModuleType
 from typing import Any
 
+from stepdoctor.editing import Delete, Move, Replace, SetArgument, Unwrap
+from stepdoctor.editing.values import python_text
 from stepdoctor.facts import ModuleInfo, ParameterInfo, innermost, parameters_behind
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
 from stepdoctor.frameworks.hugging_face.arguments import Options
 from stepdoctor.frameworks.hugging_face.names import filled
 from stepdoctor.patching.frames import user_frames
 
-_KEYWORDS = ("modules_to_save", "task_type", "inference_mode", "lora_alpha", "lora_dropout")
+_KEYWORDS = ("modules_to_save", "task_type", "inference_mode", "r", "lora_alpha", "lora_dropout")
 _TASKS = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
@@ -68,22 +70,32 @@ class Peft(Adapter):
         if problem.rule == "nothing-to-train":
             return self._on_frozen(problem)
         if problem.rule == "keys-not-matched" and self._wrapped_again_at:
+            again = innermost(self.stack_of(self._wrapped_again_at))
             return Advice(
                 fix="wrap the model once: it has an adapter already, so the saved keys get a second"
                 " prefix",
-                location=innermost(self.stack_of(self._wrapped_again_at)),
+                location=again,
+                edits=[Unwrap(again)],
                 label="wraps a `PeftModel` again",
             )
         if problem.rule == "base-model-reloaded":
-            source = f'"{problem.setting.better}"' if problem.setting else "folder"
+            source = python_text(problem.setting.better) if problem.setting else "folder"
             fix = f"add the adapter with `PeftModel.from_pretrained({{model}}, {source})`"
-            return Advice(fix=filled(fix, problem)) if is_adapters else None
+            edit = Replace(problem.location, f"peft.PeftModel.from_pretrained($it, {source})")
+            return Advice(fix=filled(fix, problem), edits=[edit]) if is_adapters else None
         if problem.rule == "untrained-weights" and is_adapters:
             folder = re.search(r"`([^`]*)/adapter_model", problem.fix)
-            source = f'"{folder[1]}"' if folder else "folder"
+            source = python_text(folder[1]) if folder else "folder"
             return Advice(
                 fix=f"load the saved adapter with `PeftModel.from_pretrained(base, {source})`:"
-                " `get_peft_model` builds a new one, which changes nothing"
+                " `get_peft_model` builds a new one, which changes nothing",
+                edits=[
+                    Replace(
+                        innermost(self.stack_of(self._built_at)),
+                        f"peft.PeftModel.from_pretrained($0, {source})",
+                    )
+                ]
+                * bool(folder),
             )
         alpha = self.choices.get("lora_alpha")
         if problem.rule.startswith("zero-") and alpha and alpha.value == 0:
@@ -92,6 +104,9 @@ class Peft(Adapter):
                 fix="it scales the adapter's output; twice `r` is usual",
                 label="multiplies the adapter's output by zero",
                 message="the adapter gets no gradient, since `lora_alpha` is 0",
+                also=[(alpha, 2 * rank.value)]
+                if (rank := self.choices.get("r")) and isinstance(rank.value, int)
+                else (),
             )
         if concept == "dropout" and (dropout := self.choices.get("lora_dropout")):
             is_its_own = problem.setting and problem.setting.value == dropout.value
@@ -119,7 +134,14 @@ class Peft(Adapter):
                 f'pass `modules_to_save=["{problem.setting.better}"]` to `{choice.owner}`: the head'
                 " is then trained, and saved with the adapter"
             )
-        return Advice(Choice("", None, choice.calls, choice.owner), fix=fix, label="leaves it out")
+        config, saved = innermost(self.stack_of(choice.calls)), python_text(problem.setting.better)
+        ways = [f"[*$it, {saved}]", f"[{saved}]"] * (concept == "modules_to_save")
+        return Advice(
+            Choice("", None, choice.calls, choice.owner),
+            fix=fix,
+            label="leaves it out",
+            edits=[SetArgument(config, "modules_to_save", code) for code in ways],
+        )
 
     def _on_frozen(self, problem: Problem) -> Advice | None:
         call = problem.crash.call if problem.crash else None
@@ -134,10 +156,16 @@ class Peft(Adapter):
         loaded, built = (innermost(self.stack_of(c)) for c in (self._loaded_at, self._built_at))
         if loaded and own.frozen_at in (None, loaded):
             fix = "pass `is_trainable=True`: an adapter is loaded for inference by default"
-            return Advice(fix=fix, location=loaded, label=label)
+            edit = SetArgument(loaded, "is_trainable", "True")
+            return Advice(fix=fix, location=loaded, label=label, edits=[edit])
         if mode and mode.value and own.frozen_at in (None, built):
             return Advice(mode, False, "an adapter for inference is frozen", label=label)
         models: list[ModuleInfo] = [own.module] if own.module else []
         fix = "do this before `get_peft_model`, which freezes all of `{model}` but the adapter"
         named = Problem(problem.rule, None, None, "", models)
-        return Advice(fix=filled(fix, named), location=own.frozen_at, label=label)
+        return Advice(
+            fix=filled(fix, named),
+            location=own.frozen_at,
+            label=label,
+            edits=[Move(own.frozen_at, before=built), Delete(own.frozen_at)],
+        )

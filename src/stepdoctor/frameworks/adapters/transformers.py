@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from stepdoctor.editing import SetArgument
 from stepdoctor.facts import Location, innermost
 from stepdoctor.facts.keys import key_written, passed
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
-from stepdoctor.frameworks.hugging_face import fixes
+from stepdoctor.frameworks.hugging_face import edits, fixes
 from stepdoctor.frameworks.hugging_face.arguments import Options
 from stepdoctor.frameworks.hugging_face.memory import ModelSize, evaluation_advice, training_advice
 from stepdoctor.frameworks.hugging_face.names import filled, variable
@@ -131,7 +132,8 @@ class Transformers(Adapter):
     def advise(self, problem: Problem) -> Advice | None:
         concept = problem.setting.concept if problem.setting else ""
         if concept in fixes.BY_CONCEPT:
-            return Advice(fix=filled(fixes.BY_CONCEPT[concept], problem))
+            ways = [*edits.by_concept(concept, problem, self._trainer)]
+            return Advice(fix=filled(fixes.BY_CONCEPT[concept], problem), edits=ways)
         if not hasattr(self, "_loaded") or problem.rule in _PLACED_BY_THEIR_RULES:
             return None
         if advice := self._on_memory(problem) or self._on_loading(problem):
@@ -144,19 +146,29 @@ class Transformers(Adapter):
         if self.is_entry(problem.location):
             return self._on_crash(problem) or self._at_entry(problem, concept)
         is_undivided = problem.rule == "accumulation-weight" and self.choices
-        return Advice(fix=self._accumulation_fix(problem)) if is_undivided else None
+        return self._on_accumulation(problem) if is_undivided else None
 
-    def _accumulation_fix(self, problem: Problem) -> str:
+    @property
+    def _trainer(self) -> Location | None:
+        return innermost(self.stack_of(self._built_at))
+
+    def _pass(self, keyword: str, code: str) -> SetArgument:
+        """To `TrainingArguments`."""
+        calls = next((each.calls for each in self.choices.values()), ())
+        at = innermost(self.stack_of(calls))
+        return SetArgument(None if at and "parse" in at.code else at, keyword, code)
+
+    def _on_accumulation(self, problem: Problem) -> Advice:
         scope = problem.location.scope if problem.location else None
         takes_count = scope and any(a.arg == "num_items_in_batch" for a in scope.args.args)
         if problem.setting and scope and (takes_count or scope.name == "compute_loss"):
-            return fixes.ACCUMULATION
+            return Advice(fix=fixes.ACCUMULATION, edits=edits.summed_loss(problem.location))
         if problem.setting and scope and scope.name == "forward" and scope.args.kwarg:
-            return (
-                f"remove `**{scope.args.kwarg.arg}` from `forward`: the `Trainer` then divides the"
-                " loss itself"
+            return Advice(
+                fix=f"remove `**{scope.args.kwarg.arg}` from `forward`: the `Trainer` then divides"
+                " the loss itself"
             )
-        return problem.fix
+        return Advice(fix=problem.fix)
 
     def _on_memory(self, problem: Problem) -> Advice | None:
         crash, at = problem.crash, problem.location
@@ -197,11 +209,14 @@ class Transformers(Adapter):
             name = variable(self.stack_of(here.calls), "model")
             return Advice(fix=f"`from_pretrained` leaves it in eval mode: call `{name}.train()`")
         if problem.rule == "base-model-reloaded" and problem.setting:
-            return Advice(fix=f'load it with `from_pretrained("{problem.setting.better}")`')
+            folder = str(problem.setting.better)
+            fix = f'load it with `from_pretrained("{folder}")`'
+            return Advice(fix=fix, edits=[edits.loading(at, folder)])
         saved = re.match(r"load `(.*)/[^/]*\.(safetensors|bin)` into", problem.fix)
         if saved and problem.rule == "untrained-weights":
             folder = os.path.normpath(saved[1])
-            return Advice(fix=f'load the trained model with `from_pretrained("{folder}")`')
+            fix = f'load the trained model with `from_pretrained("{folder}")`'
+            return Advice(fix=fix, edits=[edits.loading(at, folder)])
         return None
 
     def _on_dtype(self, loaded: _Loaded, error: str) -> Advice:
@@ -216,6 +231,7 @@ class Transformers(Adapter):
             else "load the weights as `torch.float32`, and use `torch.autocast` for speed",
             label=f"loads the weights as {loaded.dtype}",
             message="mixed precision can't train float16 weights" if "unscale" in error else "",
+            also=[(choice, "torch.float32")],
         )
 
     def _on_crash(self, problem: Problem) -> Advice | None:
@@ -227,6 +243,7 @@ class Transformers(Adapter):
                 location=self._place_of("data_collator"),
                 label="does not pad every column",
                 message="the rows of a batch differ in length, and are not padded",
+                edits=edits.padding(problem, self._trainer),
             )
         call = problem.crash.call if problem.crash else None
         if call and call.op == "binary_cross_entropy_with_logits" and "Target size" in error:
@@ -260,15 +277,19 @@ class Transformers(Adapter):
             is_its_own = is_same(choice.value, setting.value) or setting.value is None
             is_own_fix = remedy.place == concept or problem.rule == "learning-rate-zero"
             better = setting.better if is_its_own else None
-            return Advice(choice, better, remedy.fix if is_own_fix else "")
+            also = _remedied(remedy, choice) if better is None and is_own_fix else []
+            return Advice(choice, better, remedy.fix if is_own_fix else "", also=also)
         half = self.choices.get("fp16")
         if problem.rule == "non-finite" and half and half.value:
-            return Advice(half, False, "use `bf16=True`, which has float32's range")
+            fix = "use `bf16=True`, which has float32's range"
+            return Advice(half, False, fix, also=[self._pass("bf16", "True")])
         if choice := self.choices.get(remedy.place):
             better = True if remedy.place in _SWITCHES else None
-            return Advice(choice, better, remedy.fix)
+            return Advice(choice, better, remedy.fix, also=_remedied(remedy, choice))
         return Advice(
-            fix=remedy.fix, location=self._place_of(remedy.place) if remedy.place else None
+            fix=remedy.fix,
+            location=self._place_of(remedy.place) if remedy.place else None,
+            edits=[self._pass(*remedy.argument)] if remedy.argument else (),
         )
 
     def _on_checkpointing(self) -> Advice:
@@ -280,16 +301,25 @@ class Transformers(Adapter):
             for node in file.source.nodes
             if isinstance(node, ast.Call) and last_name(node.func) == method
         )
+        call, argument = (
+            next(calls, None),
+            ("gradient_checkpointing_kwargs", '{"use_reentrant": False}'),
+        )
         return Advice(
             choice if choice and choice.value else None,
             fix='pass `gradient_checkpointing_kwargs={"use_reentrant": False}`, or call'
             " `enable_input_require_grads()` on the model before training",
-            location=next(calls, None) or self._place_of("model"),
+            location=call or self._place_of("model"),
+            edits=[
+                self._pass(*argument)
+                if choice and choice.value
+                else SetArgument(call, *argument, 0)
+            ],
         )
 
     def _place_of(self, argument: str) -> Location | None:
         """Where the `Trainer`'s argument was made; failing that, the call that builds it."""
-        built = innermost(self.stack_of(self._built_at))
+        built = self._trainer
         if argument == "loss":
             return self._own_loss() or self._place_of("model")
         if argument == "labels":
@@ -322,6 +352,13 @@ class Transformers(Adapter):
             if re.search("dropout|pdrop", keyword.arg or "") and keyword.arg != "lora_dropout"
         ]
         return found[0] if len({location.code for location in found}) == 1 else None
+
+
+def _remedied(remedy: fixes.Remedy, choice: Choice) -> list[tuple[Choice, object]]:
+    value = choice.value
+    return (
+        [(choice, remedy.value(value))] if remedy.value and isinstance(value, int | float) else []
+    )
 
 
 def _config_of(model: object) -> dict[str, Any]:

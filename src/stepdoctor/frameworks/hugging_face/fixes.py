@@ -1,5 +1,6 @@
 """Where each rule's finding belongs under the `Trainer`, and its fix there."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 BY_CONCEPT = {
@@ -33,6 +34,10 @@ class Remedy(NamedTuple):
     """A setting's concept, `labels`, `loss`, or an argument of `Trainer`. Empty to stay there."""
     fix: str = ""
     """Empty where the rule's own holds."""
+    value: Callable[[float], float] | None = None
+    """Gives the setting's new value from its old one."""
+    argument: tuple[str, str] | None = None
+    """A keyword of `TrainingArguments` that makes the fix, and its code."""
 
 
 _TRAINING_DATA, _EVALUATION_DATA = Remedy("train_dataset"), Remedy("eval_dataset")
@@ -84,8 +89,13 @@ BY_RULE = {
         "train_dataset",
         "keep the data on the CPU, since the `Trainer` moves each batch; or pass"
         " `dataloader_pin_memory=False`",
+        argument=("dataloader_pin_memory", "False"),
     ),
-    "no-cuda": Remedy("args", "pass `use_cpu=True`, and leave out `fp16`; or run on a GPU"),
+    "no-cuda": Remedy(
+        "args",
+        "pass `use_cpu=True`, and leave out `fp16`; or run on a GPU",
+        argument=("use_cpu", "True"),
+    ),
     "unused-parameter": Remedy("ddp_find_unused_parameters", "or freeze the unused layers"),
     "resume-restarts": Remedy("model", _RESUME),
     "batch-of-one": Remedy("dataloader_drop_last", "an epoch's last batch is then left out"),
@@ -99,10 +109,13 @@ BY_RULE = {
         "learning_rate",
         "lower the learning rate, by ten times at first; keep `max_grad_norm` above 0, so that the"
         " gradients are clipped",
+        lambda rate: rate / 10,
     ),
     "learning-rate-too-high": Remedy("learning_rate"),
     "update-too-small": Remedy("learning_rate"),
-    "dead-activation": Remedy("learning_rate", "lower the learning rate, by ten times at first"),
+    "dead-activation": Remedy(
+        "learning_rate", "lower the learning rate, by ten times at first", lambda rate: rate / 10
+    ),
     "learning-rate-zero": Remedy(
         "learning_rate",
         "keep `learning_rate` above 0, and `max_steps` or `num_train_epochs` beyond the step that"
@@ -113,7 +126,7 @@ BY_RULE = {
         "count the schedule in updates, since the `Trainer` steps it after each one",
     ),
     "excessive-decay": Remedy("weight_decay"),
-    "ineffective-clipping": Remedy("max_grad_norm", "1.0 is the usual limit"),
+    "ineffective-clipping": Remedy("max_grad_norm", "1.0 is the usual limit", lambda _: 1.0),
     **dict.fromkeys(
         (
             *("blocked-classes", "excessive-dropout", "flat-function", "graph-cut", "saturation"),

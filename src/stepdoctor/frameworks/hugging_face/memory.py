@@ -48,6 +48,7 @@ def training_advice(
         "; ".join(filter(None, [keep, recompute])),
         label="sets the batch size",
         message=f"out of memory: a batch of {batch.value:,} rows is too large for {_device(oom)}",
+        also=[(choices["accumulation_steps"], steps * batch.value // rows)],
     )
 
 

@@ -31,7 +31,7 @@ ABOUT_THE_CALL = (
 
 KEYWORDS = {
     "anomaly-detection": ("detect_anomaly", False, "stepdoctor finds a NaN's origin without it"),
-    "ineffective-clipping": ("gradient_clip_val", None, "1.0 is the usual limit"),
+    "ineffective-clipping": ("gradient_clip_val", 1.0, "that is the usual limit"),
     "no-cuda": ("accelerator", "auto", "Lightning then takes a GPU where there is one"),
 }
 """For a finding at a call of the `Trainer`: the argument to change, a value for it, and why."""

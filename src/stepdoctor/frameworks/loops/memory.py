@@ -35,8 +35,10 @@ class BatchSizes:
         """Scripts build the loader for training before the others."""
         return innermost(self._adapter.stack_of(self._loaders[0].calls)) if self._loaders else None
 
-    def advice(self, problem: Problem, steps: int, accumulate: str) -> Advice | None:
-        """`accumulate` says how to set the accumulation, with `{}` for its number of batches."""
+    def advice(
+        self, problem: Problem, steps: int, accumulate: str, setting: Choice | None = None
+    ) -> Advice | None:
+        """`accumulate` says how to set the accumulation `setting`, with `{}` for its batches."""
         crash = problem.crash
         oom = crash.devices.oom if crash and crash.devices else None
         if not (crash and oom) or problem.rule not in ("oom-batch-too-large", "oom-large-tensor"):
@@ -60,7 +62,8 @@ class BatchSizes:
                 if is_batch
                 else None
             )
-        return Advice(choice, fitting, fix, label="sets the batch size")
+        also = [(setting, steps * rows // fitting)] if setting and oom.is_training else []
+        return Advice(choice, fitting, fix, label="sets the batch size", also=also)
 
     def _choice(self, crash: Crash, oom: OomState) -> Choice | None:
         """A framework may have built the loader anew, from the user's."""
