@@ -22,8 +22,8 @@ class Document:
 
     def __init__(self, file: str, source: Source, *, is_python: bool = True) -> None:
         self.file, self.source, self.is_python = file, source, is_python
-        self.text = "".join(source.lines)
-        self.starts = [0, *accumulate(map(len, source.lines))]
+        lines = [line.removesuffix("\n") + "\n" for line in source.lines]
+        self.text, self.starts = "".join(lines), [0, *accumulate(map(len, lines))]
         self.tree = ast.Module([], [])
         self.parents: dict[ast.AST, ast.AST] = {}
         for top in source.statements if is_python else ():
