@@ -1,6 +1,7 @@
 """Mistakes with an `Accelerator` are located, and their fixes use its names."""
 
 import pytest
+from applying import assert_edit_repairs
 from watching import assert_finds, assert_quiet, run_watched
 
 state = pytest.importorskip("accelerate.state")
@@ -86,7 +87,9 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("rule", "words", "parts"), MISTAKES.values(), ids=MISTAKES)
 def test_a_mistake_is_located(rule, words, parts):
-    assert_finds(rule, script(**parts), words)
+    outcome = assert_finds(rule, script(**parts), words)
+    if rule != "accumulation-weight":
+        assert_edit_repairs(outcome)
 
 
 RECIPES = {

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from applying import assert_edit_repairs
 from watching import assert_finds, assert_quiet, observed_in, run_plain, run_watched
 
 pytest.importorskip("transformers")
@@ -176,13 +177,17 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_mistake(name):
-    assert_finds(*MISTAKES[name], setup=SETUP)
+    outcome = assert_finds(*MISTAKES[name], setup=SETUP)
+    if name == "no head":  # The batches have no labels either.
+        assert outcome.alarms[0].edits[0].description.endswith("`hf.LlamaForCausalLM`")
+    elif name not in ("a slice cuts the answers", "labels that are shifted and padded"):
+        assert_edit_repairs(outcome)
 
 
 @pytest.mark.parametrize("name", ADAPTER_MISTAKES)
 def test_mistake_with_an_adapter(name):
     pytest.importorskip("peft")
-    assert_finds(*ADAPTER_MISTAKES[name], setup=SETUP + "import peft\n")
+    assert_edit_repairs(assert_finds(*ADAPTER_MISTAKES[name], setup=SETUP + "import peft\n"))
 
 
 def test_an_adapter_that_is_loaded_and_merged_is_quiet():
@@ -252,7 +257,8 @@ def test_a_smaller_batch_fits_and_keeps_the_effective_batch():
     found = assert_finds("oom-batch-too-large", script.format(96), setup=SETUP, gpu="512KiB")
     rows, steps = map(int, re.findall(r"(?:size|steps)=(\d+)", found.alarms[0].fix))
     assert rows * steps == 96 and rows > 1
-    assert_quiet(script.format(rows), setup=SETUP, gpu="512KiB")
+    assert len(found.alarms[0].edits[0].replacements) == 2
+    assert_edit_repairs(found, gpu="512KiB")
 
 
 def test_watching_changes_nothing():

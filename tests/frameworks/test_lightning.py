@@ -1,6 +1,7 @@
 """Mistakes under Lightning are located in the hook or argument that the user wrote."""
 
 import pytest
+from applying import assert_edit_repairs
 from watching import assert_finds, assert_quiet, observed_in, run_plain, run_watched
 
 pytest.importorskip("lightning")
@@ -133,7 +134,9 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("rule", "words", "parts"), MISTAKES.values(), ids=MISTAKES)
 def test_a_mistake_is_located(rule, words, parts):
-    assert_finds(rule, script(**parts), words)
+    outcome = assert_finds(rule, script(**parts), words)
+    if rule in ("missing-backward", "missing-step", "schedule-mismatch", "backward-twice"):
+        assert_edit_repairs(outcome)
 
 
 def test_the_older_package_name():

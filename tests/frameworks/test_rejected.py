@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from applying import apply_edit
 from watching import assert_finds, run_watched
 
 import stepdoctor
@@ -34,6 +35,12 @@ model(torch.ones(2)).sum().backward()
 torch.optim.SGD(model.parameters(), lr=0.1).step()
 """
 _STOP = "  _target_: lightning.pytorch.callbacks.EarlyStopping\n  monitor: "
+EDITED = {
+    "to 0.002": "rate: 0.002\n",
+    "`weight_decay`": "\nweight_decay: 0\n",
+    "`eval_strategy`": "\neval_strategy: epoch\n",
+    "add `mode: max`": "EarlyStopping\n  mode: max\n  monitor: val_acc",
+}
 
 
 @pytest.mark.parametrize(
@@ -93,6 +100,8 @@ def test_a_setting_leads_to_its_key(tmp_path, monkeypatch, package, script, conf
     assert report.disabled == []
     assert [(f.file, f.line) for f in report.findings if f.is_alarm] == [("c.yaml", line)]
     assert words in report.findings[0].fix
+    if words in EDITED:
+        assert EDITED[words] in apply_edit(report.findings[0])["c.yaml"]
 
 
 def test_a_value_that_two_lines_may_have_given_stays_at_the_call():

@@ -21,10 +21,10 @@ from stepdoctor.frameworks.origins.program import Program
 from stepdoctor.frameworks.origins.rejected import RejectedSearch
 from stepdoctor.frameworks.origins.values import Place
 from stepdoctor.frameworks.setting_edits import (
-    argument_edit,
     outside,
     rejected_edit,
     setting_edit,
+    unfollowed_edit,
     why_no_edit,
 )
 from stepdoctor.frameworks.wording import (
@@ -165,8 +165,8 @@ class Placer:
         own = route.adapter.run(route.adapter.advise, problem) if route.adapter else None
         advice = own or advice
         edit = _edit(route, advice.better)
-        if not (route.adapter or route.origin.trail) and route.origin.is_passed and problem.setting:
-            edit = argument_edit(route.call, problem.setting.argument, route.value, advice.better)
+        if problem.setting and not (edit or route.adapter or route.origin.trail):
+            edit = unfollowed_edit(route.call, problem.setting, is_passed=route.origin.is_passed)
         together = [*[edit] * (advice.better is not None), *map(self._companion, advice.also)]
         given = outside(route.origin.trail)
         return replace(

@@ -4,7 +4,7 @@ import ast
 
 from stepdoctor.editing import Change, RemoveArgument, RenameArgument, Replace, SetArgument, part
 from stepdoctor.editing.values import RenameKey, SetKey, SetValue, python_text
-from stepdoctor.facts import Location, Rejection
+from stepdoctor.facts import Location, Rejection, Setting
 from stepdoctor.frameworks.origins.rejected import name_meant_by
 from stepdoctor.frameworks.origins.values import Place, Trail, from_text, last_name
 from stepdoctor.frameworks.wording import better_at, instruction
@@ -51,7 +51,7 @@ def change_at(place: Place, new: object) -> Change | None:
     if place.kind == "key":
         return SetKey(at, new)
     if place.kind == "call":  # The way to its argument is not known.
-        return argument_edit(at, (place.name,), place.value, new)
+        return _argument_edit(at, (place.name,), place.value, new)
     if isinstance(node, ast.AugAssign) or isinstance(getattr(node, "ctx", None), ast.Store):
         return None
     if place.kind == "argument" and _leaves_default(at, place.name):
@@ -59,7 +59,18 @@ def change_at(place: Place, new: object) -> Change | None:
     return SetValue(at, place.value, new, place.name)
 
 
-def argument_edit(
+def unfollowed_edit(call: Location | None, setting: Setting, *, is_passed: bool) -> Change | None:
+    """At the call itself. Only a class's constructor is sure to take the setting's keyword."""
+    if is_passed or setting.better is None:
+        return _argument_edit(call, setting.argument, setting.value, setting.better)
+    match call and call.node, setting.argument:
+        case ast.Call(func=callee, keywords=named), (str(keyword), *_):
+            if last_name(callee)[:1].isupper() and all(each.arg for each in named):
+                return SetArgument(call, keyword, python_text(setting.better))
+    return None
+
+
+def _argument_edit(
     call: Location | None, argument: tuple[str | int, ...], used: object, new: object
 ) -> Change | None:
     """Only an argument that the call shows is replaced: `**options` may hold another."""

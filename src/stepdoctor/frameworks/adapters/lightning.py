@@ -244,7 +244,7 @@ class Lightning(Adapter):
         if not self.is_entry(problem.location):
             return None
         if rule == "missing-backward":
-            loss = step.variable(r"\w*loss\w* =", "loss")
+            loss = _loss_in(step)
             return Advice(
                 fix=f"end `training_step` with `return {loss}`",
                 location=[step.result, *step.find(ast.Return, r"return( None)?$")][-1],
@@ -260,7 +260,7 @@ class Lightning(Adapter):
 
     def _if_manual(self, problem: Problem) -> Advice | None:
         step = self._hook("training_step")
-        optimizer, loss = "self.optimizers()", step.variable(r"\w*loss\w* =", "loss")
+        optimizer, loss = "self.optimizers()", _loss_in(step)
         if assigned := step.find(ast.Assign, r"\w+ = self\.optimizers\("):
             optimizer = assigned[0].target()
         method = {"missing-step": "step", "missing-zero-grad": "zero_grad"}.get(problem.rule)
@@ -290,3 +290,8 @@ class Lightning(Adapter):
                 edits=edits.updating(step, optimizer, method),
             )
         return None
+
+
+def _loss_in(step: Hook) -> str:
+    computed = step.variable(r"(?i)\w+ = [\w.]*(loss|criterion|cross_entropy)\w*\(", "loss")
+    return step.variable(r"\w*loss\w* =", computed)

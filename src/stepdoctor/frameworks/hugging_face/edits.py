@@ -40,7 +40,9 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
     model_at = outermost(model.created_at) if model else None
 
     def code(template: str) -> Code:
-        return Code(template, tokenizer=tokenizer, model=variable(model.created_at if model else ()))
+        return Code(
+            template, tokenizer=tokenizer, model=variable(model.created_at if model else ())
+        )
 
     match concept:
         case "pad_token" if at:
@@ -78,8 +80,9 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
             swap = SetCallee(at, "transformers.DataCollatorForSeq2Seq")
             yield (swap, RemoveArgument(at, "mlm", 1)) if part(at, "mlm") or part(at, 1) else swap
         case "missing_pad_token":
+            made = next((outermost(each.created_at) for each in _tokenizers(problem)), at)
             for token in ("eos_token", "unk_token"):
-                yield Insert(code(f"$tokenizer.pad_token = $tokenizer.{token}"), after=at)
+                yield Insert(code(f"$tokenizer.pad_token = $tokenizer.{token}"), after=made)
         case "pad_token_id":
             known_at = (each.pad_set_at[0] for each in _tokenizers(problem) if each.pad_set_at)
             last = later(at, *tokenizer[-1:], *known_at)

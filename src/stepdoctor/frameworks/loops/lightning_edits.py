@@ -10,7 +10,7 @@ def interval(hook: Hook, better: str) -> Alternative:
     """`configure_optimizers` says how often its scheduler steps."""
     entry, outer, own = map(hook.entry, ("interval", "optimizer", "scheduler"))
     wrapped = f'{{"scheduler": $it, "interval": "{better}"}}'
-    said = f"step the scheduler once in each {better}"
+    said = f"step the scheduler after each {'update' if better == 'step' else better}"
     if entry and not (outer and outer[0] == entry[0]):
         return Repair(said, Replace(entry[1], f'"{better}"'))
     if own:
