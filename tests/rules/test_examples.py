@@ -13,6 +13,7 @@ RULES = {
     name: rule
     for name, rule in all_rules().items()
     if rule.family != "distributed" and "on_audit" not in rule.handlers
+    if rule.handlers  # The others are found by experiment, and tested with their command.
 }
 
 

@@ -15,6 +15,7 @@ RULES = {
     name: rule
     for name, rule in all_rules().items()
     if rule.family != "distributed" and "on_audit" not in rule.handlers
+    if rule.handlers  # The others are found by experiment, and tested with their command.
 }
 
 
@@ -36,4 +37,6 @@ def test_every_rule_has_a_snapshot():
     files = Path(__file__).parents[1].glob("*/__snapshots__/*.ambr")
     text = "".join(file.read_text() for file in files)
     titled = r"^# name: test_finding\[([\w-]+)\]\n  '''\n  \w+\[\1\]"
-    assert sorted(re.findall(titled, text, re.MULTILINE)) == sorted(all_rules())
+    assert sorted(re.findall(titled, text, re.MULTILINE)) == sorted(
+        name for name, rule in all_rules().items() if rule.handlers
+    )

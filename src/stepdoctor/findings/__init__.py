@@ -3,6 +3,7 @@
 from stepdoctor.findings.edits import Edit, Replacement
 from stepdoctor.findings.report import (
     NO_STEP,
+    Examination,
     Finding,
     LayerGradient,
     LearningVerdict,
@@ -15,11 +16,13 @@ from stepdoctor.findings.report import (
     Severity,
     SplitSummary,
     TensorSummary,
+    Trial,
 )
 
 __all__ = [
     "NO_STEP",
     "Edit",
+    "Examination",
     "Finding",
     "LayerGradient",
     "LearningVerdict",
@@ -33,4 +36,5 @@ __all__ = [
     "Severity",
     "SplitSummary",
     "TensorSummary",
+    "Trial",
 ]

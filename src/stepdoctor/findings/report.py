@@ -179,6 +179,33 @@ class LearningVerdict:
 
 
 @dataclass
+class Trial(_Quoting):
+    """One repeat of the recorded steps by `examine`, scored on rows that it did not train on."""
+
+    subject: str
+    """What was changed, such as "the learning rate". Empty for the script as it is."""
+    label: str
+    """How, such as "a rate of 0.001"."""
+    loss: float
+    floor: float
+    """What the best constant answer scores after the same change."""
+    value: float | None = None
+    """In a sweep, the value that was tried."""
+    is_cause: bool = False
+
+
+@dataclass
+class Examination(_Quoting):
+    """What `examine` tried, and what came of it."""
+
+    evidence: list[str] = field(default_factory=list)
+    """Its conclusions: what it confirmed, what it ruled out, and what it could not judge."""
+    steps: int = 0
+    """Of each trial."""
+    trials: list[Trial] = field(default_factory=list)
+
+
+@dataclass
 class Report(_Quoting):
     """What one watch found and measured, and what it could not see."""
 
@@ -208,6 +235,8 @@ class Report(_Quoting):
     parameters: ParameterSummary | None = None
     data: list[SplitSummary] = field(default_factory=list)
     """Training first."""
+    examination: Examination | None = None
+    """Set by `examine`."""
 
     def note_unwatched(self, code: str, text: str) -> None:
         if text not in self.unwatched:

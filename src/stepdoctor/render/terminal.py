@@ -61,6 +61,8 @@ class Terminal:
 
     color: bool = False
     place: Callable[[str, int | None], str] = file_and_line
+    command: str = ""
+    """The script and its arguments, quoted for a shell. No report holds them."""
 
     def report(self, report: Report) -> str:
         findings = (self.finding(f, has_steps=report.inputs_tried is None) for f in report.findings)
@@ -144,6 +146,7 @@ class Terminal:
                 what = f"{self._place(line.file, line.line)}  {printable(line.label)}"
                 lines.append(f"{size(line.bytes):>12}  {what}".rstrip())
         lines += map(printable, caveats(report))
+        lines += map(printable, report.examination.evidence if report.examination else ())
         lines += self._closing(report, f" ({aside})" if aside else "")
         return "".join(f"{self._paint(name, _BOLD)} {line}\n" for line in lines)
 
@@ -157,7 +160,7 @@ class Terminal:
             said = f"{OUTCOMES[learning.verdict]}: {'; '.join(evidence)}".removesuffix(": ")
             return [said, tallied] if report.findings else [f"{tallied}; {said}"]
         bullet = f"\n   {self._paint('=', _MARGIN)} "
-        details = "".join(bullet + text for text in evidence + next_steps(report))
+        details = "".join(bullet + text for text in evidence + next_steps(report, self.command))
         if report.findings:
             return [OUTCOMES[learning.verdict] + details, tallied]
         return [headline(report, aside) + details]
@@ -223,11 +226,14 @@ def _changes(counts: ParameterSummary) -> str:
     return f"{counts.trainable:,} of {total} could train, and {counts.changed:,} changed"
 
 
-def next_steps(report: Report) -> list[str]:
+def next_steps(report: Report, command: str = "") -> list[str]:
     """The `next:` lines under a run that failed to learn."""
     if report.parameters and not report.parameters.trainable and not report.findings:
         return ["next: set `requires_grad = True` on the parameters that should train"]
-    return []
+    is_explained = any(finding.is_alarm for finding in report.findings)
+    return (
+        [f"next: stepdoctor examine {printable(command)}"] if command and not is_explained else []
+    )
 
 
 def tally(report: Report, aside: str = "") -> str:

@@ -25,6 +25,12 @@ class Program:
     search_first: str | None
     """What Python would put at the head of `sys.path`."""
     body: Callable[[ModuleType], object]
+    module: str = ""
+
+    @property
+    def words(self) -> list[str]:
+        """What would follow `python`."""
+        return [self.argv[0], *filter(None, [self.module]), *self.argv[1:]]
 
     @property
     def folder(self) -> Path:
@@ -86,7 +92,7 @@ def find_module(name: str, *arguments: str) -> Program:
         locations = list(spec.submodule_search_locations or ())
         spec = PathFinder.find_spec(part, locations) or spec
     file = spec.origin if spec.has_location and spec.origin else os.path.abspath(name)
-    return Program(file, ["-m", *arguments], folder, lambda _: _run_module(name, True))
+    return Program(file, ["-m", *arguments], folder, lambda _: _run_module(name, True), name)
 
 
 def _find_top_module(name: str, folder: str | None) -> ModuleSpec | None:

@@ -1,6 +1,7 @@
 """One run in one process: the program, the watch around it, and a report however it ends."""
 
 import os
+import shlex
 import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +9,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from stepdoctor.findings import Finding, Report
+from stepdoctor.findings.credentials import masked
 from stepdoctor.patching import Patches
 from stepdoctor.runner import halt, interpreter
 from stepdoctor.runner.console import Console
@@ -61,7 +63,11 @@ class Run(Session):
 
     def execute(self, program: Program, preloaded: frozenset[str]) -> NoReturn:
         """Run the program, and end the process as it would have ended."""
-        ending = None
+        ending, console = None, self._console
+        if not self.report.rank and "RANK" not in os.environ:  # `examine` takes one process.
+            gpu = ["--gpu", self.options.gpu] if self.options.gpu else []
+            command = masked(shlex.join([*gpu, *program.words]))
+            console.terminal = replace(console.terminal, command=command)
         try:
             program.run(preloaded)
         except NothingToRun as error:
