@@ -36,8 +36,19 @@ merged into.
 import os
 import re
 
-from stepdoctor.facts import Checkpoint, ModelRun, RunSummary, Setting, Trace, digests_of, outermost
+from stepdoctor.editing import Alternative, Replace, SetArgument
+from stepdoctor.facts import (
+    Checkpoint,
+    Location,
+    ModelRun,
+    RunSummary,
+    Setting,
+    Trace,
+    digests_of,
+    outermost,
+)
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import around, path_of
 from stepdoctor.rules.checkpoint._weights import Runs, called, is_trained, parameters
 
 _ON_PURPOSE = re.compile(r"base|ref|orig|before|pre_?train|untrain|teacher|zero|stock|plain", re.I)
@@ -77,7 +88,15 @@ class BaseModelReloaded(Runs, Rule):
                 step=run.step,
                 subjects=[model],
                 setting=Setting("checkpoint", better=os.path.dirname(saved.file) or "."),
+                edits=_edits(saved, outermost(model.created_at)),
             )
+
+
+def _edits(saved: Checkpoint, loaded: Location | None) -> list[Alternative]:
+    if "adapter_model" in saved.file:
+        code = "peft.PeftModel.from_pretrained($it, {})"
+        return [Replace(loaded, around(code, path)) for path in path_of(saved)]
+    return [SetArgument(loaded, "pretrained_model_name_or_path", p, 0) for p in path_of(saved)]
 
 
 def _unread(run: ModelRun) -> Checkpoint | None:

@@ -35,8 +35,10 @@ import re
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import Alternative, Code, Delete, Move, Replace, part, variable
 from stepdoctor.facts import Checkpoint, Load, ModelRun, RunSummary, outermost
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import kept, loading
 from stepdoctor.rules.checkpoint._weights import (
     UNTRAINED_BY_MISTAKE,
     Runs,
@@ -121,18 +123,25 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, load: Load | None) -> Diagn
     random = list(counterparts((w for w in parameters(run) if w.is_random), checkpoint.weights))
     name, file = run.model.name, called(checkpoint)
     built = built_at(random[0], run.model) if random else run.model.location
+    edits = loading(checkpoint, run.model, random, built)
     if load is None:
         location, label = outermost(checkpoint.created_at), "read, and never loaded"
         message = f"the weights in {file} are read, and never loaded into the model"
         fix = f"pass them to `{name}.load_state_dict(...)`"
+        if location and isinstance(location.statement, ast.Expr):  # A load that has no effect.
+            code = Code("$model.load_state_dict($read)", model=variable(built), read=location)
+            edits.insert(0, Replace(part(location, "value"), code))
     elif dropped := dropped_at(load, run):
         location, label = dropped, "returns a new model, which is dropped"
         message = f"{file} is loaded into a copy of the model that never runs"
         fix = f"use the model that this call returns: `{name} = ...`"
+        edits = kept(dropped, run.model)
     elif run.model.serial > load.module.serial and load.is_discarded:
         location, label = built, "a new model, with random weights"
         message = f"the model is built again after {file} was loaded into it"
         fix = "build the model once, or load the checkpoint after this line"
+        first: list[Alternative] = [Delete(built)] if load.module.name == name else []
+        edits = [*first, Move(load.location, after=built), *edits]
     else:
         location, label = load.location, f"loads {load.module.name}"
         message = f"{file} is loaded into another model than the one that runs"
@@ -148,4 +157,5 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, load: Load | None) -> Diagn
         step=checkpoint.step,
         subjects=[run.model, checkpoint],
         affects=[run.model, *(weight.parameter for weight in random)],
+        edits=edits,
     )

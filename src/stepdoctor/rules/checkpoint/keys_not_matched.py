@@ -33,8 +33,10 @@ from collections.abc import Sequence
 
 from stepdoctor.analysis.syntax import assigned_by, names_in
 from stepdoctor.analysis.wording import count, location_of
+from stepdoctor.editing import Alternative, RemoveArgument, Replace, part
 from stepdoctor.facts import Load, ModelRun, RunSummary, Weight, WeightsLoaded
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import filtered_dict, subscripts
 from stepdoctor.rules.checkpoint._weights import (
     UNTRAINED_BY_MISTAKE,
     called,
@@ -167,6 +169,22 @@ def _fix(wanted: Sequence[Weight], given: Sequence[Weight]) -> str:
     return "load with `strict=True`, which lists the keys that differ, and rename them"
 
 
+def _edits(load: Load, prefixes: tuple[str, str] | None) -> list[Alternative]:
+    if prefixes is None or (at := load.location) is None:
+        return []
+    own, entries, prefix = prefixes[0], subscripts(prefixes[1]), prefixes[1].rpartition("/")[2]
+    key = f'"{own}" + ' * bool(own) + "key" + f'.removeprefix("{prefix}")' * bool(prefix)
+    code = f"{{{key}: value for key, value in $it.items()}}" if own or prefix else "$it"
+    if load.unexpected:
+        renamed = Replace(part(at, 0), code.replace("$it", f"$it{entries}"))
+        return [[renamed, RemoveArgument(at, "strict", 1)], renamed]
+    # The keys have to be right before the script's filter tests them.
+    filters = (at.of(whole) for node in at.source.nodes if (whole := filtered_dict(node)))
+    own_filters = [each for each in filters if each.scope is at.scope and each.line <= at.end_line]
+    codes = code, code.replace("$it", f"$it{entries}")
+    return [Replace(each, c) for each in own_filters[-1:] for c in codes if c != "$it"]
+
+
 def _diagnose(load: Load) -> Diagnosis:
     given, wanted = _left_out(load)
     total = count(len(load.loaded) + len(wanted), "tensor")
@@ -183,4 +201,5 @@ def _diagnose(load: Load) -> Diagnosis:
         related=[(location_of(load.source), "read here")],
         step=load.step,
         affects=[*load.module.ancestry, load.source],
+        edits=_edits(load, _prefixes(wanted, given)),
     )

@@ -27,12 +27,19 @@ A head or a few top layers that are initialised again are quiet. So are loaded w
 before they are reset.
 """
 
+import ast
+import re
+
+from stepdoctor.editing import Alternative, Delete, Move, Replace, loop, part
 from stepdoctor.facts import Location, ModelRun, Stack, Weight
+from stepdoctor.facts.model import accessor
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.checkpoint._weights import UNTRAINED_BY_MISTAKE, listed, parameters
 
 _NEARLY_ALL = 0.7
 """Of the loaded matrices. Top layers that are reset on purpose are half of them at most."""
+_WALKS = re.compile(r"\.(apply|(named_)?(parameters|modules|children))\(")
+_INITIALISES = re.compile(r"\.apply\(|(init|reset)\w*\(")
 
 
 class LoadedWeightsOverwritten(Rule):
@@ -65,7 +72,30 @@ class LoadedWeightsOverwritten(Rule):
                     ],
                     step=made.step,
                     affects=[run.model, *(weight.parameter for weight in weights)],
+                    edits=_edits(made.created_at, loaded_at, matrices),
                 )
+
+
+def _edits(initialised: Stack, loaded: Stack, matrices: list[Weight]) -> list[Alternative]:
+    """Initialise first; or only the one new part; or not at all, as each layer does so itself."""
+    calls = [at for at in initialised if at not in loaded]
+    loops = [each for at in calls if (each := loop(at, -1)) and _WALKS.search(each.text)]
+    wholes = [*loops, *(at for at in calls[1:] if _INITIALISES.search(at.code))]
+    walks = [at for at in calls if _WALKS.search(at.code)]
+    walks += [at.of(at.node.iter) for at in loops if isinstance(at.node, ast.For)]
+    is_new = {
+        w.name.split(".")[0]: bool(w.initialised and not w.initialised.overwrote) for w in matrices
+    }
+    new = [name for name in is_new if is_new[name]]
+    edits: list[Alternative] = [
+        Move(at, before=load)
+        for at in wholes
+        for load in loaded
+        if at.scope is load.scope and load.receiver("") in at.text
+    ]
+    if len(new) == 1:
+        edits += [Replace(part(at, "receiver"), f"$it{accessor(new[0])}") for at in walks]
+    return [*edits, *map(Delete, wholes[-1:])]
 
 
 def _beside(stack: Stack, other: Stack) -> Location | None:

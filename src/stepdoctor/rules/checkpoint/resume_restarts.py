@@ -43,11 +43,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from statistics import median
 
-from stepdoctor.analysis.wording import number
+from stepdoctor.analysis.wording import location_of, number
+from stepdoctor.editing import Alternative
 from stepdoctor.facts import (
     Backward,
     Checkpoint,
     CheckpointSaved,
+    Load,
+    Location,
     ModelRun,
     OptimizerInfo,
     OptimizerStarted,
@@ -56,6 +59,8 @@ from stepdoctor.facts import (
     innermost,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import unfiltered
+from stepdoctor.rules.checkpoint._resuming import with_state
 from stepdoctor.rules.checkpoint._weights import called, left_out_by, listed, parameters
 
 _WINDOW, _FOLLOWED = 16, 128
@@ -75,6 +80,7 @@ class _Saved:
     losses: list[float]
     rate: float | None
     peak: float
+    location: Location | None
 
 
 @dataclass
@@ -82,6 +88,7 @@ class _Resume:
     start: OptimizerStarted
     checkpoint: Checkpoint
     saved: _Saved | None
+    load: Load | None
     losses: list[float]
     rates: list[float] = field(default_factory=list)
     latest: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
@@ -120,7 +127,10 @@ class ResumeRestarts(Rule):
     def on_saved(self, event: CheckpointSaved) -> None:
         if event.checkpoint.is_trained:
             self._saves.append(
-                (event.checkpoint, _Saved(list(self._losses), self._rate, self._peak))
+                (
+                    event.checkpoint,
+                    _Saved(list(self._losses), self._rate, self._peak, event.location),
+                )
             )
 
     def on_model_run(self, run: ModelRun) -> None:
@@ -151,6 +161,7 @@ class ResumeRestarts(Rule):
                     related=[(source.location, "read here")],
                     step=load.step,
                     affects=[run.model, *held],
+                    edits=[unfiltered(load.location)],
                 )
                 return
 
@@ -161,7 +172,8 @@ class ResumeRestarts(Rule):
             return
         self._reloaded = None
         saved = next((saved for each, saved in reversed(self._saves) if each in run.sources), None)
-        resume = self._current = _Resume(start, run.sources[-1], saved, list(self._losses)[-1:])
+        load, losses = next(reversed(run.loads), None), list(self._losses)[-1:]
+        resume = self._current = _Resume(start, run.sources[-1], saved, load, losses)
         self._resumes.append(resume)
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
@@ -215,7 +227,17 @@ def _judge(resume: _Resume) -> Diagnosis | None:
         related=[(checkpoint.location, "read here" if checkpoint.is_read else "saved here")],
         step=start.step,
         affects=[optimizer, *optimizer.parameters],
+        edits=[_edit(resume)],
     )
+
+
+def _edit(resume: _Resume) -> Alternative:
+    start, load = resume.start, resume.load
+    parts = {} if start.is_loaded else {"optimizer": start.optimizer.created_at}
+    if start.is_scheduler_new:
+        parts["scheduler"] = start.optimizer.scheduler_created_at
+    save = resume.saved.location if resume.saved else None
+    return with_state(parts, save, location_of(load), location_of(load and load.source))
 
 
 def _jump(resume: _Resume) -> str:

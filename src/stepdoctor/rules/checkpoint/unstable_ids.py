@@ -57,6 +57,7 @@ from stepdoctor.facts import (
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.checkpoint._weights import parameters
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import in_sorted_order
 from stepdoctor.rules.data._source import parts_of, unordered
 from stepdoctor.rules.data._summaries import ReadsData, score
 
@@ -109,6 +110,7 @@ class UnstableIds(ReadsData, Rule):
             fix="sort it before numbering it, or save the table with the weights and load both",
             related=[(found[1], "numbered here")],
             subjects=[weight.parameter for weight in parameters(run)] if run else (),
+            edits=[in_sorted_order(found[0])],
         )
 
     def _harm(self, summary: RunSummary, splits: list[DataSplit]) -> str:

@@ -35,6 +35,7 @@ import re
 from stepdoctor.analysis.evaluation import results
 from stepdoctor.analysis.syntax import names_in
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import Alternative, Code, Delete, Insert, variable
 from stepdoctor.facts import (
     Checkpoint,
     Location,
@@ -49,6 +50,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import kept, loading, unfiltered
 from stepdoctor.rules.checkpoint._weights import (
     Evaluation,
     Runs,
@@ -96,6 +98,8 @@ class UntrainedWeights(Runs, Rule):
         missed = (load for load in run.loads if load.module in (*use.modules, run.model))
         load = next((load for load in missed if counterparts(random, load.missing)), None)
         earlier = next((o for o in summary.optimizers if _has_trained_like(o, run, random)), None)
+        built = built_at(random[0], run.model)
+        edits = loading(checkpoint, run.model, random, built) if checkpoint else []
         if checkpoint:
             made_in = max(weight.initialised.step for weight in random if weight.initialised)
             if max(run.first_step, made_in) < checkpoint.step:
@@ -117,17 +121,20 @@ class UntrainedWeights(Runs, Rule):
             why = "the weights that were trained belong to another model"
             fix = "evaluate the model that was trained, or load its `state_dict()` into this one"
             related = earlier.location, "trains the other model"
+            edits = _copied_from(trained, run.model, built)
         else:
             return
         if load is None and _is_before_training(run, summary):
             return
-        location, label = built_at(random[0], run.model), "makes new random weights"
+        location, label = built, "makes new random weights"
         if partial := _partial_load(run, random, checkpoint):
             location, label = partial, "leaves them out"
+            edits.insert(0, unfiltered(partial))
             fix = "load every key of the checkpoint, with `strict=True`"
         elif dropped := _dropped_load(location, name):
             location, label = dropped, "returns a new model, which is dropped"
             fix = f"use the model that this call returns: `{name} = ...`"
+            edits = kept(dropped, run.model)
         yield Diagnosis(
             "warning" if is_sure and not _is_called_baseline(run, use) else "note",
             location,
@@ -138,7 +145,20 @@ class UntrainedWeights(Runs, Rule):
             related=[related, (use.result.location, "evaluated here")],
             step=run.step,
             subjects=[run.model],
+            edits=edits,
         )
+
+
+def _copied_from(
+    trained: set[ModuleInfo], model: ModuleInfo, built: Location | None
+) -> list[Alternative]:
+    if len(trained) != 1:
+        return []
+    [other] = trained
+    if other.name == model.name and built and built.target() == model.name:
+        return [Delete(built)]
+    code = Code("$target.load_state_dict($other.state_dict())", other=variable(other.created_at))
+    return [Insert(code, after=built)]
 
 
 def _partial_load(run: ModelRun, random: list[Weight], file: Checkpoint | None) -> Location | None:
@@ -223,10 +243,10 @@ def _frozen(run: ModelRun) -> RuleOutput:
         checkpoint and checkpoint.model and checkpoint.model.created_at == run.model.created_at
     )
     is_sure = is_unused and not is_repeat and not _ON_PURPOSE.search(run.model.name)
-    parameter = random[0].parameter
+    parameter, built = random[0].parameter, built_at(random[0], run.model)
     yield Diagnosis(
         "warning" if is_sure else "note",
-        built_at(random[0], run.model),
+        built,
         message=f"most of {run.model.name} is frozen with its initial random weights",
         label="no trained weights are loaded into it",
         evidence=[
@@ -238,6 +258,7 @@ def _frozen(run: ModelRun) -> RuleOutput:
             (parameter.frozen_at if parameter else None, "frozen here"),
             (location_of(checkpoint), "the trained weights"),
         ],
+        edits=loading(checkpoint, run.model, random, built) if checkpoint else [],
         step=run.step,
         subjects=[run.model],
     )
@@ -267,6 +288,7 @@ def _from_scratch(run: ModelRun) -> RuleOutput:
         if is_configured
         else f"to fine-tune, load {called(checkpoint)} into it first",
         related=[(checkpoint.location, "saved here")],
+        edits=loading(checkpoint, run.model, random, built),
         step=run.step,
         subjects=[run.model],
     )

@@ -32,6 +32,7 @@ from collections.abc import Iterator
 
 from stepdoctor.analysis.syntax import assigned_by, is_conditional, loop_around
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Replace
 from stepdoctor.facts import Location, ModeSwitch, OutdatedStateDict, RunSummary, Trace
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -58,8 +59,12 @@ class WeightsNotCopied(Rule):
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         loops = {loop: at for at in self._training for loop in _loops_around(at)}
-        found = {at.of(node): name for loop, at in loops.items() for node, name in _aliases(loop)}
-        for location, name in sorted(found.items(), key=lambda pair: pair[0].line):
+        found = {
+            at.of(node): (name, at.of(kept))
+            for loop, at in loops.items()
+            for node, name, kept in _aliases(loop)
+        }
+        for location, (name, kept) in sorted(found.items(), key=lambda pair: pair[0].line):
             if name in self._names and _is_read_later(location):
                 yield Diagnosis(
                     "warning",
@@ -68,6 +73,7 @@ class WeightsNotCopied(Rule):
                     label="changes with every later update",
                     evidence=[f"the loop around it goes on training `{name}`"],
                     fix=f"keep `copy.deepcopy({name})`",
+                    edits=[Replace(kept, f"copy.deepcopy({name})")],
                 )
 
     def on_outdated(self, event: OutdatedStateDict) -> RuleOutput:
@@ -84,6 +90,7 @@ class WeightsNotCopied(Rule):
                 fix=f"keep `copy.deepcopy({taken.receiver('model')}.state_dict())`",
                 related=[(event.location, "gets the latest weights")],
                 step=event.taken_in_step,
+                edits=[Replace(taken, "copy.deepcopy($it)")],
             )
 
 
@@ -95,7 +102,7 @@ def _loops_around(location: Location) -> Iterator[ast.stmt]:
             yield node
 
 
-def _aliases(loop: ast.stmt) -> Iterator[tuple[ast.stmt, str]]:
+def _aliases(loop: ast.stmt) -> Iterator[tuple[ast.stmt, str, ast.expr]]:
     """`best = name` under `if a < b`, where the loop never gives `name` another object."""
     statements = [node for node in ast.walk(loop) if isinstance(node, ast.stmt)]
     assigned = {ast.unparse(target) for node in statements for target in assigned_by(node)}
@@ -104,11 +111,12 @@ def _aliases(loop: ast.stmt) -> Iterator[tuple[ast.stmt, str]]:
             continue
         for node in test.body:
             value = node.value if isinstance(node, ast.Assign) else None
-            for each in getattr(value, "elts", [value]):
+            for kept in getattr(value, "elts", [value] if value else []):
+                each = kept
                 if isinstance(each, ast.Call) and ast.unparse(each.func) == "copy.copy":
                     each = next(iter(each.args), None)
                 if isinstance(each, ast.Name | ast.Attribute) and ast.unparse(each) not in assigned:
-                    yield node, ast.unparse(each)
+                    yield node, ast.unparse(each), kept
 
 
 def _is_order(node: ast.AST) -> bool:

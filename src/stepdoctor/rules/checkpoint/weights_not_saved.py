@@ -40,10 +40,14 @@ such as a seeded projection or a base model that is loaded from its own file, an
 result does not depend on.
 """
 
+import ast
+
 from stepdoctor.analysis.wording import location_of
-from stepdoctor.facts import Checkpoint, ModelRun, RunSummary, Setting, Weight
+from stepdoctor.editing import Alternative, Code, RemoveArgument, Replace, part
+from stepdoctor.facts import Checkpoint, Location, ModelRun, RunSummary, Setting, Weight
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.checkpoint._weights import Runs, called, is_trained, listed
+from stepdoctor.rules.data._source import behind, callee, parts_of
 
 _STATISTICS = ("running_mean", "running_var")
 _SAVE_BUFFERS = "save the whole `state_dict()`, which holds the buffers too"
@@ -122,12 +126,13 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, lost: list[Weight]) -> Diag
     first, setting = lost[0], None
     location, label = checkpoint.location, "leaves them out"
     if first.is_registered:
-        fix = _SAVE_BUFFERS
+        fix, edit = _SAVE_BUFFERS, _whole_state(location)
         if first.kind == "parameter":
             fix = f"save `{first.name.rpartition('.')[0] or first.name}` too, and load it"
             setting = Setting("modules_to_save", better=first.name.split(".")[-2:][0])
     else:
         location, label = location_of(first.initialised, checkpoint), "not in state_dict()"
+        edit = _registered(first, location) if location else None
         fix = {
             "attribute": "make it a buffer, with `register_buffer`",
             "buffer": "register the buffer without `persistent=False`",
@@ -148,4 +153,34 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, lost: list[Weight]) -> Diag
         subjects=[run.model, *(location_of(weight.parameter) for weight in lost)],
         affects=[run.model],
         setting=setting,
+        edits=[edit],
     )
+
+
+def _whole_state(saved: Location | None) -> Alternative:
+    """In place of a dict that is made of `named_parameters()`."""
+    for at, node in parts_of(behind(filter(None, [part(saved, 0)]))):
+        if isinstance(node, ast.DictComp) or callee(node) in ("dict", "OrderedDict"):
+            for named, inner in parts_of([at]):
+                if callee(inner) == "named_parameters":
+                    return Replace(at, Code("$model.state_dict()", model=part(named, "receiver")))
+    return None
+
+
+def _registered(weight: Weight, made: Location) -> Alternative:
+    if weight.kind == "parameter":
+        is_appended = callee(getattr(made.statement, "value", None)) == "append"
+        store = part(part(made, "value"), "receiver") if is_appended else None
+        held = made.definition(store.code) if store else part(made, "value")
+        is_dict = held is not None and isinstance(held.node, ast.Dict | ast.DictComp)
+        return Replace(held, "nn.ModuleDict($it)" if is_dict else "nn.ModuleList($it)")
+    if weight.kind == "buffer":
+        calls = made.nearby(
+            lambda node: isinstance(node, ast.Expr) and "persistent" in ast.unparse(node)
+        )
+        own = (at for at in calls if weight.name.rpartition(".")[2] in at.code)
+        return RemoveArgument(part(next(own, None), "value"), "persistent")
+    match made.statement:
+        case ast.Assign([ast.Attribute(ast.Name("self"), name)]) as statement:
+            return Replace(made.of(statement), f'self.register_buffer("{name}", $value)')
+    return None

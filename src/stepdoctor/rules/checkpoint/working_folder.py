@@ -31,6 +31,7 @@ The error names a file that is plainly there.
 A file that is in neither folder gets no finding.
 """
 
+from stepdoctor.editing import Replace, part
 from stepdoctor.facts import Crash, PathMissed, Setting
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -51,4 +52,5 @@ class WorkingFolder(Rule):
                 evidence=["it exists in the folder where the script was started"],
                 fix="make the path absolute before the working folder changes",
                 setting=Setting("relative_path", value=self._path),
+                edits=[Replace(part(crash.location, 0), "hydra.utils.to_absolute_path($it)")],
             )

@@ -46,12 +46,12 @@ def callee(node: ast.AST | None) -> str:
     return getattr(function, "attr", getattr(function, "id", ""))
 
 
-def constant(location: Location, node: ast.expr) -> float | None:
+def constant(location: Location, node: ast.AST | None) -> float | None:
     """The number that an expression is, or that its variable was given."""
     if isinstance(node, ast.Name) and (definition := location.definition(node.id)):
         node = definition.node if isinstance(definition.node, ast.expr) else node
     try:
-        number = ast.literal_eval(node)
+        number = ast.literal_eval(node) if node else None
     except (ValueError, TypeError):
         return None
     return number if isinstance(number, int | float) else None

@@ -28,6 +28,7 @@ fixed input with a fixed target, and inputs that the script makes with `zeros` o
 import ast
 
 from stepdoctor.analysis.wording import called, count
+from stepdoctor.editing import Replace
 from stepdoctor.facts import (
     InputSample,
     Location,
@@ -38,6 +39,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import all_inputs, places
+from stepdoctor.rules.data._source import callee
 from stepdoctor.rules.data._summaries import (
     STALLS,
     ReadsData,
@@ -86,8 +89,18 @@ class ConstantInputs(ReadsData, Rule):
                 subjects=trained_with(model),
                 warn_unless_learning=is_from_data_set(inputs.tensor)
                 and not targets.has_other_losses,
+                edits=[list(map(_unrounded, places(all_inputs(model), prepared.rounded_at)))]
+                if rounded
+                else [],
             )
             return
+
+
+def _unrounded(at: Location) -> Replace | None:
+    if isinstance(at.node, ast.BinOp):
+        return Replace(at, "$0 / $1")
+    is_cast = callee(at.node) in ("long", "int", "byte", "to", "type", "astype", "round", "floor")
+    return Replace(at, "$input") if is_cast else None
 
 
 def _picked_at(inputs: InputSample) -> Location | None:

@@ -25,7 +25,10 @@ Labels that the script makes with `ones` or `zeros`, as for a GAN, are quiet. So
 several. A class so rare that no sampled batch holds it gets a note at most.
 """
 
+import math
+
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Alternative, Replace
 from stepdoctor.facts import (
     ModelData,
     RunSummary,
@@ -36,11 +39,13 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import all_targets, places
 from stepdoctor.rules.data._summaries import STALLS, ReadsData, amount, trained_with
 
 _LEAST_BATCHES, _LEAST_LABELS = 4, 64
 _SURELY_ALL = 2_000
 """Among so many labels, a class of half a percent is missing once in 20,000 runs."""
+_MOST_CLASSES, _WHITE = 200, 250  # Of a byte: a class's number, or a mask's foreground.
 
 
 class ConstantLabels(ReadsData, Rule):
@@ -81,8 +86,22 @@ class ConstantLabels(ReadsData, Rule):
                 related=[(targets.call.location, "compared here")],
                 step=targets.call.step,
                 subjects=[*trained_with(model), targets],
+                edits=[_recovered(model, targets)],
             )
             return
+
+
+def _recovered(model: ModelData, targets: TargetSample) -> Alternative:
+    """For a mask that was divided like an image, and then cast to integers."""
+    cast = prepared.changed_at(targets, prepared.has_collapsed)
+    if cast is None or cast.op not in ("long", "int") or targets.kind != "classes":
+        return None
+    highest = 255 * (cast.inputs[0].max or 0)
+    are_classes = highest < _MOST_CLASSES and math.isclose(highest, round(highest), abs_tol=1e-3)
+    if not are_classes and highest < _WHITE:
+        return None
+    code = "($input * 255).round()" if are_classes else "$input.round()"
+    return [Replace(at, f"{code}.long()") for at in places(all_targets(model), prepared.rounded_at)]
 
 
 def _is_collapse_seen(targets: TargetSample) -> bool:

@@ -30,6 +30,10 @@ nonsense.
 Masked language models and taggers are quiet, as their labels are not the next token.
 """
 
+from itertools import takewhile
+
+from stepdoctor.analysis.calls import as_list
+from stepdoctor.editing import Alternative, Code, Replace, SetArgument, part
 from stepdoctor.facts import TracedLoss, TracedTensor, ancestors, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data._next_token import LABELS, MOST_TRIES, TOKENS, tasks_in
@@ -41,6 +45,15 @@ _MASK = (
     "pass a causal mask that blocks later positions, such as"
     " `nn.Transformer.generate_square_subsequent_mask(length)`"
 )
+_MASK_ARGUMENTS = {
+    "MultiheadAttention": ("attn_mask", 5, 0),
+    "TransformerEncoderLayer": ("src_mask", 1, 0),
+    "TransformerEncoder": ("mask", 1, 0),
+    "TransformerDecoderLayer": ("tgt_mask", 2, 0),
+    "TransformerDecoder": ("tgt_mask", 2, 0),
+    "Transformer": ("tgt_mask", 3, 1),
+}
+"""By layer: the mask's keyword and position, and the position of the sequence that it is for."""
 
 
 class FutureTokens(Rule):
@@ -78,7 +91,34 @@ class FutureTokens(Rule):
             fix="make the layer one-directional" if two_way else _FIXES.get(leak.op, _MASK),
             related=[(task.call.location, "predicts the next token")],
             subjects=mixers,
+            edits=[] if two_way or leak.by_library else _edits(leak),
         )
+
+
+def _edits(leak: TracedTensor) -> list[Alternative]:
+    at = leak.location
+    kinds = [module.kind for module, _ in takewhile(lambda c: c[0].is_builtin, leak.callers)]
+    if at and kinds and kinds[-1] in _MASK_ARGUMENTS:
+        keyword, position, tokens = _MASK_ARGUMENTS[kinds[-1]]
+        is_batch_first = any("batch_first=True" in line for line in at.source.lines)
+        code = "nn.Transformer.generate_square_subsequent_mask($x.size({}), $x.device)"
+        masks = (
+            Code(code.format(dim), x=part(at, tokens))
+            for dim in (is_batch_first + 0, 1 - is_batch_first)
+        )
+        return [SetArgument(at, keyword, mask, position) for mask in masks]
+    if leak.op == "scaled_dot_product_attention":
+        causal = SetArgument(at, "is_causal", "True", 5)
+        return [[causal, SetArgument(at, "attn_mask", "None", 3)] if _has_mask(leak) else causal]
+    if leak.op == "softmax" and not _has_mask(leak):
+        later = "torch.ones_like($it, dtype=torch.bool).triu(1)"
+        return [Replace(part(at, "input"), f'$it.masked_fill({later}, float("-inf"))')]
+    padding = next(iter(as_list(leak.arg("padding", 0))), 0) if leak.op == "conv1d" else 0
+    if isinstance(padding, int) and padding and leak.shape[-1] == leak.inputs[0].shape[-1]:
+        return [Replace(at, f"$callee(F.pad($0, ({padding}, 0)))[..., :-{padding}]")] * (
+            kinds == ["Conv1d"]
+        )
+    return []
 
 
 def _has_mask(call: TracedTensor) -> bool:

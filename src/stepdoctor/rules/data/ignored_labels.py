@@ -27,6 +27,7 @@ A batch without labels among others is quiet here, and so is one loss among seve
 import ast
 
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Alternative, Replace, part
 from stepdoctor.facts import Location, RunSummary, Setting, TargetSample, preparation
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
@@ -69,8 +70,18 @@ class IgnoredLabels(ReadsData, Rule):
                 step=targets.call.step,
                 subjects=[*trained_with(model), targets.call],
                 setting=setting or Setting("labels"),
+                edits=_raised(limit, setting) if limit and setting else [],
             )
             return
+
+
+def _raised(limit: Location, setting: Setting) -> list[Alternative]:
+    """The rows' whole length is not known. The larger limit is first, as it cuts fewer answers."""
+    given = part(limit, setting.argument[0]) if setting.argument else limit
+    number = given and (given.definition(given.code) or given)
+    if number is None or not isinstance(length := constant(number, number.node), int):
+        return []
+    return [Replace(number, str(factor * length)) for factor in (4, 2)]
 
 
 def _written(targets: TargetSample) -> list[Location]:

@@ -34,9 +34,13 @@ Inputs that go straight into a normalising layer are quiet, and so are token ids
 quiet when the outputs have an ordinary size, or when the model learns well from them.
 """
 
+import ast
+
 from stepdoctor.analysis.wording import called
+from stepdoctor.editing import Alternative
 from stepdoctor.facts import (
     InputSample,
+    Location,
     ModelData,
     RunSummary,
     TargetSample,
@@ -46,6 +50,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import all_inputs, converted, taken_out
+from stepdoctor.rules.data._source import parts_of
 from stepdoctor.rules.data._summaries import (
     BLOW_UPS,
     STALLS,
@@ -123,7 +129,39 @@ def _too_small(model: ModelData, inputs: InputSample, may_harm: bool) -> Diagnos
         step=inputs.call.step,
         subjects=trained_with(model),
         warn_unless_learning=may_harm,
+        edits=[_divided_once(model, which) for which in (0, 1)] if first else _standardised(model),
     )
+
+
+def _divided_once(model: ModelData, which: int) -> Alternative:
+    """Also in each evaluation, and for the other inputs that the same statement divides."""
+    chains = (list(dict.fromkeys(prepared.divisions(each))) for each in all_inputs(model))
+    found: list[Location] = []
+    for at in (chain[which] for chain in chains if chain[1:]):
+        if isinstance(at.node, ast.BinOp) and at.statement:
+            ending = at.code.removeprefix(ast.unparse(at.node.left))
+            beside = parts_of([at.of(at.statement)])
+            found += [p for p, n in beside if isinstance(n, ast.BinOp) and p.code.endswith(ending)]
+        if "Normalize" in at.code:
+            return None
+        found.append(at)
+    return list(map(taken_out, dict.fromkeys(found)))
+
+
+def _standardised(model: ModelData, is_pixels: bool = False) -> list[Alternative]:
+    samples = all_inputs(model)
+    values, targets = samples[0].values, model.training.targets if model.training else None
+    dims = {2: "0", 3: "(0, 1)"}.get(len(samples[0].tensor.shape), "")
+    dims = "" if samples[0].call.op in ops.CONVOLUTIONS else dims
+    figures = f"input_mean, input_std = $it.mean({dims}), $it.std({dims}) + 1e-8"
+    return [
+        *(
+            converted(samples, targets, code)
+            for code in ("$it / 255", "$it / 127.5 - 1") * is_pixels
+        ),
+        converted(samples, targets, "($it - input_mean) / input_std", figures),
+        converted(samples, targets, f"($it - {values.mean:.4g}) / {values.std:.4g}"),
+    ]
 
 
 def _is_normalised_later(model: ModelData) -> bool:
@@ -158,6 +196,7 @@ def _too_large(
             f" {amount(largest.std)}; another {amount(smallest.mean)} and {amount(smallest.std)}"
         )
     first = targets.first_predictions if targets and overshoots else None
+    is_pixels = not has_units and inputs.values.min >= 0 and 200 < inputs.values.max <= 255
     return Diagnosis(
         "warning" if may_harm and overshoots and _has_barely_learnt(summary) else "note",
         prepared.made_at(inputs),
@@ -172,12 +211,13 @@ def _too_large(
             else "",
         ],
         fix="divide the pixels by 255, and then normalise them"
-        if not has_units and inputs.values.min >= 0 and 200 < inputs.values.max <= 255
+        if is_pixels
         else f"standardise each column: {_STANDARDISE}",
         related=[(inputs.call.location, "enters the model")],
         step=inputs.call.step,
         subjects=trained_with(model),
         warn_unless_learning=may_harm,
+        edits=_standardised(model, is_pixels),
     )
 
 

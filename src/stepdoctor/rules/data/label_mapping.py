@@ -31,9 +31,11 @@ which has no labels in training. A test that reverses two classes gets a note.
 import ast
 from collections import Counter
 
+from stepdoctor.editing import Alternative, Code, Replace, part, variable
 from stepdoctor.facts import Location, RunSummary, TargetSample
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import in_sorted_order
 from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import (
     ReadsData,
@@ -86,8 +88,19 @@ class LabelMapping(ReadsData, Rule):
                         related=[(targets.call.location, "compared here")],
                         step=split.step,
                         subjects=trained_with(model),
+                        edits=_one_table(table, _table_at(trained)),
                     )
                     return
+
+
+def _one_table(table: Location | None, training: Location | None) -> list[Alternative]:
+    if table is None or training is None:
+        return []
+    if callee(table.node) == "fit_transform" and table != training:
+        return [Replace(table, Code("$coder.transform($args)", coder=part(training, "receiver")))]
+    numbered = [part(at, 0) for at in {table, training} if callee(at.node) == "enumerate"]
+    shared = Replace(part(table, "value"), Code("$table", table=variable(training)))
+    return [shared if table != training else None, [in_sorted_order(at) for at in numbered if at]]
 
 
 def _best_mapping(confusion: Counter[tuple[int, int]]) -> dict[int, int]:

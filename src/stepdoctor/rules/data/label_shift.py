@@ -28,10 +28,14 @@ loss near zero. Hugging Face's causal models do the shift themselves.
 Extra heads that predict further ahead beside a next-token loss are quiet, and so are autoencoders.
 """
 
+import ast
+
 from stepdoctor.analysis.calls import as_list
 from stepdoctor.analysis.text import ReadsText, trained
+from stepdoctor.editing import Alternative, Code, Replace, Unwrap
 from stepdoctor.facts import (
     IGNORED,
+    Location,
     RunSummary,
     TracedLoss,
     TracedTensor,
@@ -42,9 +46,11 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data._next_token import LABELS, MOST_TRIES, TOKENS, Task, tasks_in
+from stepdoctor.rules.data._preparation import is_users_call
 
 _LEAST_LABELS = 16  # Fewer may equal the next token by chance.
 _MOST = 0.7  # A row's last label may be followed by padding.
+_NEARBY = 3  # Lines between the cuts of the inputs and of the labels.
 _TWICE = "the labels are shifted twice, so the model learns to predict two tokens ahead"
 _PASS_THE_INPUTS = "the model shifts the labels itself: pass `labels=input_ids`"
 
@@ -105,6 +111,7 @@ class LabelShift(ReadsText, Rule):
                 fix="predict the next token: feed `tokens[:, :-1]`, and use `tokens[:, 1:]` as"
                 " labels",
                 related=[(labels.location, "the labels come from here")],
+                edits=[_shifted_once(task)],
             )
 
 
@@ -137,4 +144,44 @@ def _shifted_twice(task: Task) -> Diagnosis:
         fix=_PASS_THE_INPUTS if task.call.by_library else "shift in one place only",
         related=[*others, (task.call.location, "the loss")],
         affects=parameters_behind(task.call),
+        edits=[edit for shift in by_user for edit in _unshifted(task, shift)],
     )
+
+
+def _slices(value: TracedTensor) -> list[TracedTensor]:
+    """The user's slices that it was cut with, the latest first."""
+    cuts = (v for v in ancestors(value, lambda v: v.op in ops.REARRANGES) if v.op == "getitem")
+    own = (v for v in cuts if is_users_call(v) and _slice_at(v.location))
+    return sorted(own, key=lambda v: -v.serial)
+
+
+def _slice_at(at: Location | None) -> ast.Slice | None:
+    """The last slice in a subscript that leaves something out."""
+    index = at.node.slice if at and isinstance(at.node, ast.Subscript) else None
+    parts = [each for each in getattr(index, "elts", [index]) if isinstance(each, ast.Slice)]
+    return next((each for each in reversed(parts) if each.lower or each.upper), None)
+
+
+def _unshifted(task: Task, shift: TracedTensor) -> list[Alternative]:
+    """Take out the shift with the cut that goes with it, or cut the labels like the inputs."""
+    at, edits = shift.location, list[Alternative]()
+    for cut in (*_slices(task.embedding.inputs[0]), *_slices(task.call.inputs[0])):
+        other = cut.location
+        if at and other and other.scope is at.scope and abs(other.line - at.line) <= _NEARBY:
+            if ":-1" in other.code:
+                edits.append([Unwrap(at), Unwrap(other)])
+            if not cut.is_float:
+                edits.append(Replace(at, Code("$inputs", inputs=other)))
+    return edits
+
+
+def _shifted_once(task: Task) -> Alternative:
+    """Where the labels are cut from the text apart from the inputs, move their slice on by one."""
+    inputs = {cut.location for cut in _slices(task.embedding.inputs[0])}
+    own = (cut.location for cut in _slices(task.call.arg("target")) if cut.location not in inputs)
+    at = next(own, None)
+    if at is None or (cut := _slice_at(at)) is None:
+        return None
+    if cut.lower and cut.upper:
+        return [Replace(at.of(end), "$it + 1") for end in (cut.lower, cut.upper)]
+    return Replace(at, at.code.replace(":-1]", "1:]"))

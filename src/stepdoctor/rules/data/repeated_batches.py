@@ -35,9 +35,25 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Delete,
+    Insert,
+    Move,
+    RemoveArgument,
+    Repair,
+    Replace,
+    SetArgument,
+    With,
+    function,
+    loop,
+    part,
+)
 from stepdoctor.facts import (
     Batch,
     LoaderInfo,
@@ -45,6 +61,7 @@ from stepdoctor.facts import (
     OptimizerStep,
     Reseed,
     RunSummary,
+    Stack,
     Trace,
     TraceAhead,
     TracedTensor,
@@ -55,6 +72,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import ReadsData, after_training
 
 _SEEDED = re.compile(r"\b(default_rng|RandomState|Random)\([^)]")
@@ -78,6 +96,12 @@ class _Draw:
     """Built anew from Python or NumPy, or picked by index."""
     states: Mapping[str, int]
     seeded_at: Location | None
+
+    @property
+    def stack(self) -> Stack:
+        """The calls that drew the batch, or built its loader."""
+        source = self.loader.created_at if self.loader else ()
+        return self.random_call.stack if self.random_call else source
 
 
 class RepeatedBatches(ReadsData, Rule):
@@ -141,6 +165,7 @@ class RepeatedBatches(ReadsData, Rule):
                 related=[(innermost(reseed.stack[1:]), "called from here")],
                 step=earlier.step,
                 subjects=[draw.loader],
+                edits=_seeded_once(reseed, draw),
             )
             is_in_loop = reseed.location is not None and loop_around(reseed.location)
             if is_in_loop and draw.step == earlier.step + 1:
@@ -168,11 +193,16 @@ class RepeatedBatches(ReadsData, Rule):
             if len(set(drawn)) > 1:
                 return  # Fresh numbers that enter the graph inside a module, and have no digest.
             location, label = location_of(draw.random_call), "draws the same numbers each time"
+            generator = part(location, "generator")
+            made = generator and generator.definition(generator.code)
+            edits = [*_moved_out(made), RemoveArgument(location, "generator")]
         elif draw.seeded_at:
             location, label = draw.seeded_at, "seeds the generator afresh for each batch"
+            edits = _moved_out(location)
         elif batches and batches[0].loader.epochs >= _FIRST_STEPS and all(map(_restarts, batches)):
             location, label = batches[-1].location, "restarts the loader, and takes its first batch"
             fix = "loop over the loader, or call `iter(loader)` once and `next` on that"
+            edits = [_iterated_once(location)]
         else:
             return
         yield Diagnosis(
@@ -183,6 +213,7 @@ class RepeatedBatches(ReadsData, Rule):
             evidence=["steps 0, 1 and 2 had identical data"],
             fix=fix,
             step=0,
+            edits=edits,
             subjects=[draw.loader],
         )
 
@@ -197,6 +228,7 @@ class RepeatedBatches(ReadsData, Rule):
         digests = [other.digest for other in seen[-batch.index - 1 :]]
         may_vary = len(set(digests)) > 1 or workers > _LAST_BATCH
         if None not in digests and digests[0] == digests[1] and may_vary:
+            alone = SetArgument(batch.loader.location, "num_workers", "0")
             yield Diagnosis(
                 "warning",
                 batch.loader.location,
@@ -205,7 +237,38 @@ class RepeatedBatches(ReadsData, Rule):
                 evidence=["its first two batches are identical"],
                 fix="split the work, or seed the data set's generator, by"
                 " `torch.utils.data.get_worker_info()`",
+                edits=[
+                    Repair("load the data in one process, which delivers each batch once", alone)
+                ],
             )
+
+
+def _seeded_once(reseed: Reseed, draw: _Draw) -> list[Alternative]:
+    calls = list(takewhile(lambda at: "seed" in at.code.partition("(")[0], reseed.stack))
+    if not calls:
+        return []
+    at, scope = calls[-1], calls[-1].scope
+    if not isinstance(at.statement, ast.Expr):
+        return [Replace(at, "torch.Generator().manual_seed($args)")] * (reseed.generator == "torch")
+    # A function that draws samples of its own may go on drawing the same ones.
+    is_apart = scope and not loop(at) and all(each.scope is not scope for each in draw.stack)
+    if scope and is_apart and reseed.generator == "torch" and draw.stack:
+        return [With(at, "torch.random.fork_rng()", at.of(scope.body[-1])), Delete(at)]
+    return [Move(at, before=loop(at, -1)), Delete(at)]
+
+
+def _moved_out(at: Location | None) -> list[Alternative]:
+    outer = function(at)
+    return [Move(at, before=loop(at, -1) or (outer if outer and not outer.column else None))]
+
+
+def _iterated_once(taken: Location | None) -> Alternative:
+    endless = "batches = itertools.chain.from_iterable(itertools.repeat($loader))"
+    for at, node in parts_of([taken.of(taken.statement)] if taken and taken.statement else []):
+        if callee(node) == "iter":
+            made = Insert(Code(endless, loader=part(at, 0)), before=loop(at, -1))
+            return [made, Replace(at, "batches")]
+    return None
 
 
 def _key(reseed: Reseed) -> object:

@@ -31,6 +31,7 @@ import math
 from itertools import islice
 
 from stepdoctor.analysis.wording import called, written_at
+from stepdoctor.editing import Remove, Replace, SoleUse, Unwrap
 from stepdoctor.facts import (
     DataSample,
     ModelData,
@@ -45,6 +46,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import all_targets, converted
 from stepdoctor.rules.data._summaries import (
     BLOW_UPS,
     REGRESSION_LOSSES,
@@ -54,6 +56,7 @@ from stepdoctor.rules.data._summaries import (
     described,
     trained_with,
 )
+from stepdoctor.rules.metric._prediction_edits import operand
 
 _RANGES = {
     "sigmoid": (0, 1),
@@ -68,6 +71,7 @@ _BEYOND = 0.25
 _MASKED = 0.25  # Of the squared error over all targets. A lower loss leaves the far ones out.
 _NOISY_LABELS = -0.2, 1.2  # A GAN's labels are often drawn from such a range.
 _NEAR_THE_LOSS = 24  # Calls. A loss has few; the rest are the model's.
+_TO_PROBABILITIES: dict[tuple[float, float], str] = {(-1, 1): "($it + 1) / 2", (1, 2): "$it - 1"}
 _SAME_NUMBERS = ops.REARRANGES - {"cat"}
 
 
@@ -83,9 +87,10 @@ class TargetOutOfRange(ReadsData, Rule):
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         if self._overlap and (end := summary.learning.end or 0) < 0:
             product, mask = self._overlap
+            made = prepared.made_at(DataSample(mask, product))
             yield Diagnosis(
                 "warning",
-                prepared.made_at(DataSample(mask, product)),
+                made,
                 message="the mask holds 0 and 255, where the loss needs 0 and 1",
                 label="values from 0 to 255",
                 evidence=[f"the overlap exceeds the areas, and the loss fell to {amount(end)}"],
@@ -93,6 +98,7 @@ class TargetOutOfRange(ReadsData, Rule):
                 related=[(product.location, "multiplies it with probabilities")],
                 step=product.step,
                 subjects=[product, *parameters_behind(product)],
+                edits=[Replace(made, "$it / 255")],
             )
         for model, _, targets in () if summary.learning.is_smoke_test else self.training_targets():
             if targets.kind == "values" and not prepared.is_noise(targets):
@@ -130,9 +136,10 @@ def _beyond_activation(model: ModelData, targets: TargetSample, summary: RunSumm
     reach = f"from {low} to {high}"
     if math.isinf(high - low):
         reach = "above 0" if low == 0 else "below 0"
+    at = written_at(last)
     yield Diagnosis(
         "note" if targets.call.shape else "warning",  # An unreduced loss may be masked afterwards.
-        written_at(last),
+        at,
         message=f"the targets lie outside the range of the model's last {called(last)}",
         label=f"gives only values {reach}",
         evidence=[f"the targets run {described(targets.values)}"],
@@ -144,6 +151,7 @@ def _beyond_activation(model: ModelData, targets: TargetSample, summary: RunSumm
         step=targets.call.step,
         subjects=[*trained_with(model), last],
         warn_unless_learning=(summary.learning.end or 0) > _MASKED * (targets.squared_error or 0),
+        edits=[[SoleUse(at), Unwrap(at)] if at == last.location else Remove(at)],
     )
 
 
@@ -152,6 +160,9 @@ def _not_probabilities(model: ModelData, targets: TargetSample) -> RuleOutput:
     # A script that masks the loss afterwards may mark the rows to leave out with any number.
     is_masked = bool(targets.call.shape) or targets.call.arg("weight") is not None
     if not is_masked and _is_beyond(targets, (values.min, values.max), _NOISY_LABELS):
+        inputs = model.training.inputs if model.training else None
+        code = _TO_PROBABILITIES.get((values.min, values.max))
+        codes = [code] if code else ["$it / 255"] * (values.min >= 0 and 200 < values.max <= 255)
         yield Diagnosis(
             "warning",
             prepared.made_at(targets),
@@ -162,4 +173,8 @@ def _not_probabilities(model: ModelData, targets: TargetSample) -> RuleOutput:
             related=[(targets.call.location, "takes them as probabilities")],
             step=targets.call.step,
             subjects=[*trained_with(model), targets.call],
+            edits=[
+                *(converted(all_targets(model), inputs, code) for code in codes),
+                *(Replace(operand(targets.call, 1), code) for code in codes),
+            ],
         )

@@ -34,6 +34,7 @@ import ast
 from collections.abc import Iterator
 
 from stepdoctor.analysis.syntax import assigned_by, names_in
+from stepdoctor.editing import Alternative, SetArgument
 from stepdoctor.facts import (
     DataSample,
     InputSample,
@@ -50,6 +51,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits import in_sorted_order
+from stepdoctor.rules.data._orders import in_one_order, shuffled_together
 from stepdoctor.rules.data._source import UNORDERED, callee, parts_of, unordered
 from stepdoctor.rules.data._summaries import (
     STALLS,
@@ -59,8 +62,8 @@ from stepdoctor.rules.data._summaries import (
     trained_with,
 )
 
-_Found = tuple[Location | None, Location | None, str]
-"""The shuffle, the other side's line, and what happens."""
+_Found = tuple[Location | None, Location | None, str, list[Alternative]]
+"""The shuffle, the other side's line, what happens, and the edits."""
 _CHANCE = 0.15  # Of the way from a constant answer to no error at all.
 _SHUFFLES = ("shuffle", "permutation")
 _NOT_ROWS = ("range", "arange", "Compose", "ToTensor", "from_pretrained")
@@ -76,7 +79,7 @@ class UnpairedLabels(ReadsData, Rule):
                 continue
             found = _unpaired(inputs, targets)
             if found and not _has_generalised(summary, model):
-                at, other, what = found
+                at, other, what, edits = found
                 # Beside a model that gets the right labels, this one is a control.
                 is_control = any(t and not _unpaired(i, t) for _, i, t in self.training_inputs())
                 yield Diagnosis(
@@ -94,6 +97,7 @@ class UnpairedLabels(ReadsData, Rule):
                     step=inputs.call.step,
                     subjects=trained_with(model),
                     warn_unless_learning=not is_control,
+                    edits=edits,
                 )
                 return
 
@@ -112,7 +116,8 @@ def _two_listings(inputs: InputSample, targets: TargetSample) -> _Found | None:
     own, others = ([at for at in side if _is_listing(at)] for side in sides)
     if not own or not others or not set(own).isdisjoint(others):
         return None
-    return others[0], own[0], "each side has its own list of files, and neither list is sorted"
+    what = "each side has its own list of files, and neither list is sorted"
+    return others[0], own[0], what, [[in_sorted_order(own[0]), in_sorted_order(others[0])]]
 
 
 def _is_listing(at: Location) -> bool:
@@ -145,7 +150,9 @@ def _two_loaders(inputs: InputSample, targets: TargetSample) -> _Found | None:
     if not (first and second) or first is second or not (first.shuffled or second.shuffled):
         return None
     shuffled, other = (first, second) if first.shuffled else (second, first)
-    return shuffled.location, other.location, "they come from two loaders, each with its own order"
+    what = "they come from two loaders, each with its own order"
+    in_order = [SetArgument(each.location, "shuffle", "False", 2) for each in (first, second)]
+    return shuffled.location, other.location, what, [in_order]
 
 
 def _permutations(sample: DataSample) -> dict[TracedTensor, TracedTensor]:
@@ -176,7 +183,7 @@ def _two_orders(inputs: InputSample, targets: TargetSample) -> _Found | None:
         if own and others
         else "only one of them is indexed with the permutation"
     )
-    return last.location, prepared.made_at(other), what
+    return last.location, prepared.made_at(other), what, in_one_order(last, other)
 
 
 def _shuffled_in_source(inputs: InputSample, targets: TargetSample) -> Iterator[_Found]:
@@ -192,7 +199,9 @@ def _shuffled_in_source(inputs: InputSample, targets: TargetSample) -> Iterator[
                     are_rows = _holds_rows(name, at) and _holds_rows(partner, file.of(paired))
                     if are_rows and _keeps_own_order(partner, at, paired, statements):
                         what = f"`{name}` is shuffled, and `{partner}` is not put in the same order"
-                        yield at, file.of(paired), what
+                        own = (s for s in later if s.lineno < paired.lineno)
+                        both = [at, *(file.of(s) for s in own if _shuffled_by(s) == partner)]
+                        yield at, file.of(paired), what, [shuffled_together(both, (name, partner))]
 
 
 def _holds_rows(name: str, use: Location) -> bool:

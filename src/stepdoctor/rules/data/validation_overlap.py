@@ -47,6 +47,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._orders import held_out
 from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import ReadsData, after_training
 
@@ -86,9 +87,10 @@ class ValidationOverlap(ReadsData, Rule):
                     is_sure &= bool(copied) or repeats < _LEAST_ROWS
                     is_sure &= not (prepared.is_noise(trained) and prepared.is_noise(targets))
                     is_sure &= not _is_membership_test(model, split, summary)
+                    chosen, training = _chosen_at(inputs, trained), _chosen_at(trained, inputs)
                     yield Diagnosis(
                         "warning" if is_sure and split.targets else "note",
-                        copied or _chosen_at(inputs, trained),
+                        copied or chosen,
                         message=f"{split.name} holds rows that the model was trained on",
                         label="overlaps the training data",
                         evidence=[
@@ -99,10 +101,11 @@ class ValidationOverlap(ReadsData, Rule):
                         fix="split the rows once into parts that do not overlap, before any"
                         " copying or oversampling, and validate on the part that is held out",
                         related=[
-                            (_chosen_at(trained, inputs), "the training rows"),
+                            (training, "the training rows"),
                             (location_of(inputs.loader, inputs.call), "evaluated from here"),
                         ],
                         step=split.step,
+                        edits=[] if copied else [held_out(chosen, training)],
                     )
                     return
 

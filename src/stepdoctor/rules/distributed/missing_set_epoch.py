@@ -32,6 +32,7 @@ accelerate call `set_epoch` themselves.
 
 from dataclasses import dataclass
 
+from stepdoctor.editing import Alternative, Code, Insert, SetArgument, part, variable
 from stepdoctor.facts import (
     Backward,
     Batch,
@@ -43,6 +44,7 @@ from stepdoctor.facts import (
     innermost,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.distributed._epochs import epoch_loop
 
 _MOST_LOADERS = 32
 """A script may build a loader for each evaluation."""
@@ -134,4 +136,21 @@ def _diagnose(passes: list[_Pass]) -> Diagnosis:
         ],
         step=last.step,
         affects=[last.loader],
+        edits=_edits(last),
     )
+
+
+def _edits(last: Epoch) -> list[Alternative]:
+    inside, epoch = epoch_loop(last.stack)
+    owners = {
+        "sampler": variable(last.sampler.created_at),
+        "loader": variable(last.loader.created_at),
+    }
+    codes = ["$loader.sampler.set_epoch($epoch)"]
+    if last.sampler.location and part(last.sampler.location, "value") == last.sampler.location:
+        codes.insert(0, "$sampler.set_epoch($epoch)")
+    called = innermost(last.sampler.set_at or ())
+    return [
+        SetArgument(called, "epoch", Code("$epoch", epoch=epoch), 0),
+        *(Insert(Code(code, epoch=epoch, **owners), before=inside) for code in codes),
+    ]

@@ -33,6 +33,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepdoctor.analysis.wording import number
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Insert,
+    SetArgument,
+    part,
+    variable,
+)
 from stepdoctor.facts import (
     DataCompared,
     LoaderInfo,
@@ -40,11 +48,13 @@ from stepdoctor.facts import (
     ParallelModel,
     ReplicaLoss,
     Reseed,
+    Stack,
     TracedTensor,
     ancestors,
     ops,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.distributed._epochs import epoch_loop
 
 _STEPS = 3
 """Fewer equal batches in a row could be chance."""
@@ -65,6 +75,7 @@ class _Lineage:
     """Its first call on the data."""
     is_noisy: bool = False
     selects_rows: bool = False
+    stack: Stack = ()
 
 
 class SameDataOnEveryRank(Rule):
@@ -99,9 +110,13 @@ class SameDataOnEveryRank(Rule):
         delivering = [loader for loader, is_same in run[1].same_batches.items() if is_same]
         loader = next(iter(lineage.loaders or delivering), None)
         related = [(wrapper.location, f"averages {len(wrapper.ranks)} equal gradients")]
+        edit: Alternative = None
         if loader and sampler and loader.sampler == sampler.kind:
             location, label = sampler.location or loader.location, "gives every rank the same share"
             fix = "leave out `num_replicas` and `rank`, or pass the world size and the global rank"
+            given = [name for name in ("num_replicas", "rank") if part(location, name)]
+            values = {"num_replicas": "get_world_size", "rank": "get_rank"}
+            edit = [SetArgument(location, n, f"torch.distributed.{values[n]}()") for n in given]
         elif loader and "Infinite" in loader.sampler:
             location, label = loader.location, "every rank reads the same stream"
             fix = "split the iterable data set by `torch.distributed.get_rank()`"
@@ -111,10 +126,13 @@ class SameDataOnEveryRank(Rule):
                 "pass `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call its"
                 " `set_epoch` before each epoch"
             )
+            edit = _with_sampler(loader, lineage.stack)
         elif lineage.drawn_at:
             location, label = lineage.drawn_at, "draws the same numbers in every rank"
             fix = "add the rank to the seed of the generator that draws the batches"
             related.append((self._seeded_at, "the latest seeding"))
+            seed = "torch.manual_seed(torch.initial_seed() + torch.distributed.get_rank())"
+            edit = Insert(seed, after=wrapper.location)
         else:
             location, label = lineage.taken_at or wrapper.location, "the same in every rank"
             fix = "give each rank its share, as in `data[rank::world_size]`, or a seed of its own"
@@ -130,7 +148,20 @@ class SameDataOnEveryRank(Rule):
             fix=fix,
             related=related,
             step=first.step,
+            edits=[edit],
         )
+
+
+def _with_sampler(loader: LoaderInfo, training: Stack) -> Alternative:
+    at, (inside, epoch) = loader.location, epoch_loop(training)
+    data = part(at, 0) or part(at, "dataset")
+    order = "" if loader.shuffled else ", shuffle=False"
+    sampler = Code(f"torch.utils.data.DistributedSampler($data{order})", data=data)
+    if not loader.shuffled:
+        return SetArgument(at, "sampler", sampler)
+    told = Code("$loader.sampler.set_epoch($epoch)", loader=variable(at), epoch=epoch)
+    changes = [SetArgument(at, "shuffle", "False", 2), SetArgument(at, "sampler", sampler)]
+    return [*changes, Insert(told, before=inside)] if epoch else changes
 
 
 def _is_duplicate(compared: DataCompared, lineage: _Lineage) -> bool:
@@ -154,6 +185,7 @@ def _lineage_of(root: TracedTensor) -> _Lineage:
         taken_at=next((v.location for v in data if v.op not in (*ops.COPIES, "unknown")), None),
         is_noisy=bool(draws) or any("dropout" in value.op for value in values),
         selects_rows=any(map(_selects_rows, values)),
+        stack=root.stack,
     )
 
 

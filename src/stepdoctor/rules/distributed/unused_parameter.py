@@ -28,10 +28,12 @@ gradients alone, and the next forward pass fails.
 are quiet, as the wrapper does not wait for them.
 """
 
+import ast
 from collections import deque
 
 from stepdoctor.analysis.graph_cuts import cuts_behind, explain
 from stepdoctor.analysis.wording import count, location_of, names
+from stepdoctor.editing import Alternative, Delete, RemoveArgument, SetArgument
 from stepdoctor.facts import (
     Backward,
     Crash,
@@ -70,7 +72,7 @@ class UnusedParameter(Rule):
         if state is None or not state.awaited:
             return
         wrapper, backward = state.wrapper, self._backward
-        location, label, fix = self._cause(state)
+        location, label, fix, edits = self._cause(state)
         use, unused = self._use_of(state.awaited[0]), wrapper.unwrapped(names(state.awaited))
         yield Diagnosis(
             "error",
@@ -89,9 +91,10 @@ class UnusedParameter(Rule):
             ],
             step=backward.step if backward else None,
             affects=[*state.awaited, wrapper],
+            edits=edits,
         )
 
-    def _cause(self, state: ReplicaState) -> tuple[Location | None, str, str]:
+    def _cause(self, state: ReplicaState) -> tuple[Location | None, str, str, list[Alternative]]:
         parameter, layer = state.awaited[0], state.awaited[0].module
         search = _IN_LIGHTNING if "LightningModule" in state.wrapper.classes else _SEARCH
         inside = {p for p in state.wrapper.reduced if p.module and layer in p.module.ancestry}
@@ -99,25 +102,32 @@ class UnusedParameter(Rule):
         owner = layer if layer and inside <= set(state.awaited) else parameter
         is_seen = layer and layer.created_at and not layer.copied
         built = owner.location if is_seen else state.assigned_at
+        searches: list[Alternative] = [_searching(state.wrapper.location)]
         if parameter.frozen_at or not parameter.trainable:
             fix = f"freeze it before wrapping the model, wrap it again afterwards, or {search}"
-            return parameter.frozen_at or built, "frozen after the model was wrapped", fix
+            return parameter.frozen_at or built, "frozen after the model was wrapped", fix, searches
         root = self._backward.root if isinstance(self._backward, TracedBackward) else None
         for cut in cuts_behind(root) if root else ():
             if parameter in parameters_behind(cut):
                 why = explain(cut)
                 fix = f"{why.fix}. Or freeze `{owner.name}` before wrapping the model"
-                return why.location, "the graph ends here", fix
+                return why.location, "the graph ends here", fix, []
         if state.wrapper.finds_unused:
             fix = "use every output of `forward` in the loss, or detach those that it leaves out"
-            return built, "its output is returned, and the loss leaves it out", fix
+            return built, "its output is returned, and the loss leaves it out", fix, []
         if parameter.steps_with_grad:
-            return built, "used in some steps, and not in this one", search
+            return built, "used in some steps, and not in this one", search, searches
         drop = f"delete `{owner.name}`, or freeze it before wrapping"
         if self._use_of(parameter):
             fix = f"add its output to the loss, {drop}"
-            return built, "its output does not reach the loss", fix
-        return built, "built, and not used", f"{drop}; if only some steps use it, {search}"
+            return built, "its output does not reach the loss", fix, []
+        edits = [Delete(built)] if built and _is_never_read(built) else searches
+        return (
+            built,
+            "built, and not used",
+            f"{drop}; if only some steps use it, {search}",
+            [*edits],
+        )
 
     def _use_of(self, parameter: ParameterInfo) -> TracedTensor | None:
         values = (value for trace in reversed(self._traces) for value in trace.values)
@@ -125,15 +135,29 @@ class UnusedParameter(Rule):
         return next((v for v in in_forward if parameter in (s.parameter for s in v.inputs)), None)
 
 
+def _is_never_read(built: Location) -> bool:
+    name = built.target().rpartition(".")[2]
+    uses = [n for n in built.source.nodes if isinstance(n, ast.Attribute) and n.attr == name]
+    return len(uses) == 1 and "," not in ast.unparse(getattr(built.statement, "targets", uses)[0])
+
+
+def _searching(wrapped: Location | None) -> SetArgument | None:
+    """A framework's call that wraps the model takes no such argument."""
+    is_own = wrapped and any(name in wrapped.code for name in ("DDP(", "DistributedDataParallel("))
+    return SetArgument(wrapped, "find_unused_parameters", "True") if is_own else None
+
+
 def _not_static(crash: Crash) -> Diagnosis:
     running = (module for value in crash.succeeded for module, _ in value.callers)
     wrapper = next((m for m in running if m.kind == "DistributedDataParallel"), None)
+    at = location_of(wrapper, crash)
     return Diagnosis(
         "error",
-        location_of(wrapper, crash),
+        at,
         message="DistributedDataParallel has `static_graph=True`, and the graph has changed",
         label="expects the same parameters to be used in every step",
         evidence=[f"by step {crash.step}, the parameters in use were not those of the first step"],
         fix=f"drop `static_graph=True`, and {_SEARCH}",
         related=[(crash.location, "fails here")],
+        edits=[[RemoveArgument(at, "static_graph"), _searching(at)]],
     )

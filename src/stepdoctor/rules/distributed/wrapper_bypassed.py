@@ -36,6 +36,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from stepdoctor.analysis.wording import count, names, number
+from stepdoctor.editing import Alternative, Assign, Code, Replace, Unwrap, part, variable
 from stepdoctor.facts import (
     LocalUpdate,
     Location,
@@ -171,7 +172,17 @@ def _bypassed(history: _History) -> Diagnosis:
         step=update.step,
         count=history.local_updates,
         subjects=[wrapper],
+        edits=_through_wrapper(part(call, "callee"), wrapper),
     )
+
+
+def _through_wrapper(callee: Location | None, wrapper: ParallelModel) -> list[Alternative]:
+    if callee and callee.code.endswith(".module"):
+        return [Unwrap(callee)]
+    if callee is None or not isinstance(callee.node, ast.Name):
+        return []  # Another method, whose work has to move into `forward`.
+    named = Code("$wrapper", wrapper=variable(wrapper.created_at))
+    return [Replace(callee, named), Assign(wrapper.location)]
 
 
 def _drifted(history: _History) -> Diagnosis:

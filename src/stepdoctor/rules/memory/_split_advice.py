@@ -4,6 +4,7 @@ import ast
 import copy
 
 from stepdoctor.analysis.syntax import loop_around, names_in, words_in
+from stepdoctor.editing import Alternative, Delete, Insert, Repair, Replace, loop
 from stepdoctor.facts import Crash, Location, OomState, Scope
 
 _LONGEST = 120
@@ -11,31 +12,45 @@ _LONGEST = 120
 _FETCHES = {"to", "cuda", "next", "torch", "float", "long", "view", "reshape", "len", "time"}
 
 
-def split_backward_for(crash: Crash, oom: OomState) -> str:
+def split_backward_for(crash: Crash, oom: OomState) -> tuple[str, Alternative]:
+    """In words, and as an edit."""
+    steps: list[Location] = []
     model = oom.model.name if oom.model else "model"
     scaler, call = "", "loss = backward(loss_fn, *batch)"
     for scope in crash.devices.scopes if crash.devices else ():
         if (found := _loss_of(scope.location)) and (batch := _batch_in(found[1], scope, oom)):
-            name, expression, scaler = found
+            name, expression, scaler, steps = found
             model = _first_to_take(batch[0], expression) or model
             text, rows = ast.unparse(expression), ", ".join(batch)
             function = f"lambda {rows}: {text}" if len(text) <= _LONGEST else "loss_fn"
             call = f"{name} = backward({function}, {rows})"
+            steps = steps if len(text) <= _LONGEST else []
             break
     arguments = f"{model}, scaler={scaler}" if scaler else model
-    return (
-        f"make `backward = stepdoctor.SplitBackward({arguments})` once, "
-        f"and replace the forward and backward calls with `{call}`"
+    made = f"backward = stepdoctor.SplitBackward({arguments})"
+    words = f"make `{made}` once, and replace the forward and backward calls with `{call}`"
+    if not steps:
+        return words, None
+    *forward, backward = steps
+    return words, Repair(
+        "run the batch in pieces, with `SplitBackward`",
+        Insert(made, before=loop(backward, -1) or backward),
+        *map(Delete, forward),
+        Replace(backward, call),
     )
 
 
-def _loss_of(running: Location) -> tuple[str, ast.expr, str] | None:
-    """The loss's name, whole expression and scaler, in the loop or function that is running."""
+def _loss_of(running: Location) -> tuple[str, ast.expr, str, list[Location]] | None:
+    """The loss's name, whole expression and scaler, in the loop or function that is running.
+
+    Also the statements that they stand for, if the last of those is the backward call.
+    """
     block = loop_around(running) or running.scope
     first, last = (block.lineno, block.end_lineno or 0) if block else (0, len(running.source.lines))
     simple = running.nearby(lambda s: first < s.lineno <= last and not hasattr(s, "body"))
     known: dict[str, ast.expr] = {}
-    found = None
+    found: tuple[str, ast.expr, str, list[Location]] | None = None
+    steps: list[Location] = []
     for location in simple:
         match location.statement:
             case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), given)):
@@ -46,11 +61,21 @@ def _loss_of(running: Location) -> tuple[str, ast.expr, str] | None:
                     case _ if given and ast.unparse(given[0]) in known:
                         loss = given[0]  # As in `accelerator.backward(loss)`.
                 name = loss.id if isinstance(loss, ast.Name) else "loss"
-                return name, _expanded(loss, known), scaler
+                return name, _expanded(loss, known), scaler, _leading_to(location, steps)
             case ast.Assign([ast.Name(name)], value) if _is_computed(value, known):
                 known[name] = _expanded(value, known)
-                found = (name, known[name], "") if "loss" in name.lower() else found
+                found = (name, known[name], "", []) if "loss" in name.lower() else found
+                steps.append(location)
     return found
+
+
+def _leading_to(backward: Location, assignments: list[Location]) -> list[Location]:
+    steps, needed = [backward], set(names_in(backward.node))
+    for at in reversed(assignments):
+        if at.target() in needed:
+            steps.insert(0, at)
+            needed.update(names_in(at.node))
+    return steps
 
 
 def _is_computed(value: ast.expr, known: dict[str, ast.expr]) -> bool:

@@ -30,7 +30,7 @@ updated, as a backward call may still use them. So is a `deque` with a `maxlen`.
 import ast
 from functools import partial
 
-from stepdoctor.analysis.syntax import stored_in
+from stepdoctor.analysis.syntax import assigned_by, stored_in
 from stepdoctor.facts import (
     Location,
     OptimizerInfo,
@@ -42,6 +42,7 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.memory._edits import kept_as
 
 _STEPS = 3
 """Graphs of this many steps, alive at once, are no leftover of the step before."""
@@ -134,6 +135,7 @@ def _diagnose(
     value: TracedTensor, location: Location | None, evidence: str, step: int
 ) -> Diagnosis:
     holds = "its graph's nodes" if value.backpropagated else "every activation that its graph saved"
+    names = [ast.unparse(name) for at in value.stack for name in assigned_by(at.statement)]
     return Diagnosis(
         "warning",
         location,
@@ -144,4 +146,5 @@ def _diagnose(
         related=[(value.location, "computed here")],
         step=step,
         subjects=[value.location, location and location.statement],
+        edits=[kept_as(location, ".detach()", names), kept_as(location, ".detach()")],
     )

@@ -33,6 +33,7 @@ import ast
 import re
 
 from stepdoctor.analysis.syntax import assigned_by, statements_near
+from stepdoctor.editing import Alternative, SetArgument
 from stepdoctor.facts import Crash, Location, OomState
 from stepdoctor.findings.units import size
 from stepdoctor.rules.base import Diagnosis, Rule
@@ -47,19 +48,25 @@ from stepdoctor.rules.memory._oom import (
 from stepdoctor.rules.memory._split_advice import split_backward_for
 
 _BATCH_SIZE = re.compile(r"batch|^(bs|bsz|b)$", re.IGNORECASE)
+_SMALLER = 4, 32  # An evaluation gives the same result in any size, so few tries are enough.
 
 
 class OomBatchTooLarge(OomHandler, Rule):
     def diagnose(self, crash: Crash, oom: OomState, cause: Cause) -> Diagnosis:
         location, rows = _size_set_at(crash, oom)
+        edits: list[Alternative] = []
         if is_evaluating(crash, oom):
             fix = "evaluate in smaller batches, under `torch.no_grad()`"
+            if (loader := crash.loader) and "train" not in loader.assigned_name(""):
+                sizes = (max(1, (rows or 0) // part) for part in _SMALLER)
+                edits += [SetArgument(loader.location, "batch_size", str(n), 1) for n in sizes]
         elif crash.kind == REFUSED_SPLIT:
             fix = "lower the batch size, or change what the error names, so that the step splits"
         elif "SplitBackward" in crash.message:
             fix = "shorten or shrink each sample, use `torch.autocast`, or checkpoint activations"
         else:
-            advice = split_backward_for(crash, oom)
+            advice, edit = split_backward_for(crash, oom)
+            edits.append(edit)
             fix = f"lower the batch size, or keep its gradient and run it in pieces: {advice}"
         taken = size(oom.used - oom.model_bytes)
         fitted = "earlier steps fitted, so this batch may be larger or longer than theirs"
@@ -74,6 +81,7 @@ class OomBatchTooLarge(OomHandler, Rule):
             ],
             fix=fix,
             related=[(oom.forward_at, "the forward pass")],
+            edits=edits,
         )
 
 

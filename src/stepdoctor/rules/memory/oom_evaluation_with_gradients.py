@@ -30,6 +30,7 @@ then a smaller batch is their cure.
 from stepdoctor.facts import Crash, OomState
 from stepdoctor.findings.units import size
 from stepdoctor.rules.base import Diagnosis, Rule
+from stepdoctor.rules.memory._edits import without_gradients
 from stepdoctor.rules.memory._oom import Cause, OomHandler
 
 
@@ -44,4 +45,5 @@ class OomEvaluationWithGradients(OomHandler, Rule):
             label="records a graph",
             evidence=[f"{size(oom.graphs)} of activations are saved for backward"],
             fix=f"run this under `with torch.no_grad():`{decorator}; `eval()` leaves gradients on",
+            edits=without_gradients(cause.location),
         )

@@ -48,4 +48,5 @@ class OomHeldElsewhere(OomHandler, Rule):
             fix=f"look for other processes with {process_lister(oom)}, such as an earlier run or"
             " a notebook; end them, or choose a free device. TensorFlow and JAX take most of a"
             " GPU at their first use, also inside this process",
+            no_edit="the memory is held outside this script's tensors",
         )

@@ -35,9 +35,11 @@ import ast
 
 from stepdoctor.analysis.syntax import words_in
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Alternative
 from stepdoctor.facts import Crash, Location, OomState
 from stepdoctor.findings.units import size
 from stepdoctor.rules.base import Diagnosis, Rule
+from stepdoctor.rules.memory._edits import RetryAfterHandler
 from stepdoctor.rules.memory._oom import (
     Cause,
     OomHandler,
@@ -50,6 +52,7 @@ class OomKeptTraceback(OomHandler, Rule):
         assert retainer
         calls = (at for at in crash.stack if not isinstance(at.statement, ast.Raise))
         retry = next((at for at in calls if _handlers(at, inside=True)), None)
+        edits: list[Alternative] = []
         if retainer.name == "sys.last_value":
             location, label = crash.location, "has only what the last error left"
             error = "the session's last error"
@@ -61,6 +64,7 @@ class OomKeptTraceback(OomHandler, Rule):
         else:
             location, label = retry, "retries inside the except block"
             error = "the exception being handled"
+            edits.append(RetryAfterHandler(retry))
             fix = (
                 "only set a flag in the `except` block, and retry after it has ended; "
                 "`stepdoctor.SplitBackward` does so, and keeps the whole batch's gradient"
@@ -74,6 +78,7 @@ class OomKeptTraceback(OomHandler, Rule):
             evidence=[f"its frames keep the tensors of {attempts} alive"],
             fix=fix,
             related=[(retainer.scope, "the attempt that failed")],
+            edits=edits,
         )
 
 

@@ -27,6 +27,7 @@ A layer's output grows with the batch, and is put down to the batch's size.
 from stepdoctor.facts import Crash, OomState
 from stepdoctor.findings.units import size
 from stepdoctor.rules.base import Diagnosis, Rule
+from stepdoctor.rules.memory._edits import with_cdist
 from stepdoctor.rules.memory._oom import Cause, OomHandler
 
 
@@ -54,4 +55,5 @@ class OomLargeTensor(OomHandler, Rule):
             label="made here",
             evidence=[evidence],
             fix=fix,
+            edits=[with_cdist(cause.location)],
         )

@@ -33,6 +33,7 @@ import math
 from stepdoctor.facts import Audit
 from stepdoctor.findings.units import size
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.memory._edits import with_cdist
 
 _CUBIC = 2.6
 """A measured power falls short of the true one, as the smaller terms still count."""
@@ -67,6 +68,7 @@ class PairwiseMemory(Rule):
                 f" at that rate, {rows * _EXTRAPOLATION:,} need {size(later)}"
             ],
             fix=fix,
+            edits=[with_cdist(growth.location)],
         )
 
 

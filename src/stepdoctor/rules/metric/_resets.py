@@ -2,9 +2,12 @@
 
 import ast
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
-from stepdoctor.analysis.syntax import assigned_by, loop_around
+from stepdoctor.analysis.syntax import assigned_by, loop_around, names_in
 from stepdoctor.analysis.wording import line
+from stepdoctor.editing import Alternative, Change, Insert, Move
 from stepdoctor.facts import Location
 from stepdoctor.rules.base import Diagnosis
 from stepdoctor.rules.metric._totals import Total, added_by, divisions, sets
@@ -68,7 +71,35 @@ def never_set(total: Total, step: int) -> Diagnosis:
         fix=f"set `{total.name}` to 0 at the start of each epoch, with any count that divides it",
         related=[(total.added_at, "added here")],
         step=step,
+        edits=[_zeroed_before(total, _epoch_loop(total))],
     )
+
+
+def _zeroed_before(total: Total, epochs: ast.stmt | None) -> Alternative:
+    """Start its loop's totals and counts at zero. A count that the loop reads outlasts it."""
+    at, loop = total.added_at, total.added_at.of(total.loop)
+    additions = {node: added[0] for node in ast.walk(total.loop) if (added := added_by(node))}
+    own = {part for node in additions for part in ast.walk(node)}
+    read = {n.id for n in ast.walk(total.loop) if isinstance(n, ast.Name) and n not in own}
+    divided = {
+        name
+        for each in additions.values()
+        for node in divisions(replace(total, name=each))
+        for name in names_in(node)
+    }
+    divisors = {name for node in divisions(total) for name in names_in(node)}
+    names = [
+        name
+        for name in dict.fromkeys(additions.values())
+        if name in divisors | (divided - read) and not (epochs and sets(epochs, name))
+    ]
+    changes: list[Change] = []
+    for start in at.nearby(lambda node: isinstance(node, ast.Assign)) if epochs else ():
+        given = set(map(ast.unparse, assigned_by(start.statement)))
+        if start.line < loop.line and given <= set(names):
+            changes.append(Move(start, before=loop))
+            names = [name for name in names if name not in given]
+    return [*changes, *(Insert(f"{name} = 0", before=loop) for name in names)]
 
 
 def shared_by_hand(total: Total, step: int, training_loops: set[ast.stmt]) -> Diagnosis | None:
@@ -90,11 +121,18 @@ def shared_by_hand(total: Total, step: int, training_loops: set[ast.stmt]) -> Di
     if loop not in training_loops and ".backward(" not in ast.unparse(loop):
         return None
     fix = f"set `{total.name}` to 0 before the validation loop, or use another variable"
-    return mixed_with_training(total.name, at, at.of(last), fix, step)
+    return mixed_with_training(
+        total.name, at, at.of(last), fix, [_zeroed_before(total, None)], step
+    )
 
 
 def mixed_with_training(
-    name: str, evaluation: Location, training: Location, fix: str, step: int | None = None
+    name: str,
+    evaluation: Location,
+    training: Location,
+    fix: str,
+    edits: Sequence[Alternative],
+    step: int | None = None,
 ) -> Diagnosis:
     return Diagnosis(
         "warning",
@@ -105,4 +143,5 @@ def mixed_with_training(
         fix=fix,
         related=[(training, "updated in training")],
         step=step,
+        edits=edits,
     )

@@ -29,8 +29,10 @@ count of equal classes.
 import re
 
 from stepdoctor.analysis.evaluation import MATCHES, carried_on, first_calls, idle_calls, with_labels
+from stepdoctor.editing import Replace
 from stepdoctor.facts import Trace, TracedLoss, TracedTensor, graph_of, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.metric._prediction_edits import operand
 
 _PAIRINGS = MATCHES | ops.group(
     "sub mul and logical_and isclose mse_loss l1_loss smooth_l1_loss huber_loss"
@@ -88,6 +90,13 @@ def _is_only_totalled(call: TracedTensor, trace: Trace) -> bool:
 def _diagnose(call: TracedTensor, prediction: TracedTensor, labels: TracedTensor) -> Diagnosis:
     longer = max(prediction, labels, key=lambda side: len(side.shape))
     which = "predictions" if longer is prediction else "labels"
+    shorter = labels if longer is prediction else prediction
+    extra = [
+        dim
+        for dim in range(len(longer.shape))
+        if longer.shape[:dim] + longer.shape[dim + 1 :] == shorter.shape
+    ]
+    code = f"$it.squeeze({extra[0]})" if extra else "$it.flatten()"
     return Diagnosis(
         "warning",
         call.location,
@@ -99,4 +108,5 @@ def _diagnose(call: TracedTensor, prediction: TracedTensor, labels: TracedTensor
         related=[(longer.location, f"has shape {longer.shape}")],
         step=call.step,
         subjects=[call],
+        edits=[Replace(operand(call, int(longer is not call.inputs[0])), code)],
     )

@@ -37,6 +37,7 @@ from dataclasses import dataclass
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Alternative, Code, Insert, Replace, loop, part
 from stepdoctor.facts import (
     Location,
     MetricComputed,
@@ -88,9 +89,10 @@ class MetricNotReset(Rule):
                 self._scored_at.add(value.stack)
                 if meter := next(shared_meters(value), None):
                     fix = "reset it before the validation loop, or use another meter"
-                    yield mixed_with_training(
-                        meter.name, meter.in_evaluation, meter.in_training, fix
-                    )
+                    at, name = meter.in_evaluation, meter.name
+                    anew = Code(f"{name} = $made", made=at.definition(name))
+                    edits = [Insert(code, before=loop(at)) for code in (f"{name}.reset()", anew)]
+                    yield mixed_with_training(name, at, meter.in_training, fix, edits)
 
     def on_trace(self, trace: Trace) -> RuleOutput:
         for total in self._totals.new_in(trace):
@@ -151,7 +153,32 @@ def _shared(event: MetricComputed) -> Diagnosis | None:
             (event.metric.module.location, "built once"),
             (event.location, "computed here"),
         ],
+        edits=[
+            [_reset_before(training.stack), _reset_before(validation.stack)],
+            _cloned_for_validation(event.metric, innermost(validation.stack)),
+        ],
     )
+
+
+def _metric_in(update: Location | None) -> Location | None:
+    """`metric` in `metric(...)` and in `metric.update(...)`."""
+    return part(update, "receiver" if update and ".update(" in update.code else "callee")
+
+
+def _reset_before(update: Stack) -> Insert:
+    batches = next(filter(None, map(loop, update)), None)
+    return Insert(Code("$metric.reset()", metric=_metric_in(innermost(update))), before=batches)
+
+
+def _cloned_for_validation(metric: MetricInfo, update: Location | None) -> Alternative:
+    """For a module whose hooks share one metric."""
+    if (used := _metric_in(update)) is None or not used.code.startswith("self."):
+        return None
+    name = used.code.replace("self.", "self.val_", 1)
+    uses = (used.of(node) for node in used.source.nodes if isinstance(node, ast.Attribute))
+    own = [at for at in uses if at.scope and "validation" in at.scope.name and at.code == used.code]
+    clone = Insert(f"{name} = {used.code}.clone()", after=metric.module.location)
+    return [clone, *(Replace(at, name) for at in own)] if own else None
 
 
 def _is_training(updates: MetricUpdates) -> bool:
@@ -176,6 +203,7 @@ def _never_reset(metric: MetricInfo, computes: _Computes) -> RuleOutput:
                 fix=f"call `{location.receiver(name) if location else name}.reset()` after this",
                 related=[(added_at, "updated here")],
                 step=computes.first.step,
+                edits=[Insert("$receiver.reset()", after=location), _reset_before(updates.stack)],
             )
             return
 

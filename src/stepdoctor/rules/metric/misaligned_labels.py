@@ -30,9 +30,13 @@ One batch that is scored by several models, or several times, is quiet. So are t
 same for every batch by design, and predictions that are put back in order by their indices.
 """
 
+import ast
+
 from stepdoctor.analysis.evaluation import CHOICES, MATCHES, THRESHOLDS, idle_calls, with_labels
+from stepdoctor.analysis.syntax import assigned_by
 from stepdoctor.analysis.wording import line
-from stepdoctor.facts import Stack, Trace, TracedTensor, ancestors, ops, source_of
+from stepdoctor.editing import Alternative, Replace, SetArgument, loop
+from stepdoctor.facts import Location, Stack, Trace, TracedTensor, ancestors, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.metric._totals import added_by
 
@@ -110,7 +114,31 @@ def _stale(call: TracedTensor, old: TracedTensor, what: str, new: TracedTensor) 
         fix=f"use this batch's {what}: the variable here is left over from before the loop",
         related=[(run_at, "runs on this batch")],
         step=call.step,
+        edits=[_with_own_variables(loop(call.location))],
     )
+
+
+def _with_own_variables(evaluation: Location | None) -> Alternative:
+    """Each variable of the training loop becomes the one that has its role in this loop."""
+    if evaluation is None or not isinstance(own := evaluation.node, ast.For):
+        return None
+    loops = evaluation.nearby(lambda node: (node.end_lineno or 0) < own.lineno)
+    earlier = (_roles(at.node) for at in loops if isinstance(at.node, ast.For))
+    old, new = {role: name for roles in earlier for role, name in roles.items()}, _roles(own)
+    names = [node for node in ast.walk(own) if isinstance(node, ast.Name)]
+    given = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    meant = {old[role]: new[role] for role in old.keys() & new.keys() if old[role] not in given}
+    return [Replace(evaluation.of(name), meant[name.id]) for name in names if name.id in meant]
+
+
+def _roles(batches: ast.For) -> dict[object, str]:
+    """Its variables, by their place from the batch's end or by the function that gives them."""
+    parts = [node.id for node in ast.walk(batches.target) if isinstance(node, ast.Name)]
+    roles: dict[object, str] = dict(enumerate(reversed(parts)))
+    for node in ast.walk(batches):
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            roles.setdefault(ast.unparse(node.value.func), ast.unparse(assigned_by(node)[0]))
+    return roles
 
 
 def _shuffled(call: TracedTensor, trace: Trace) -> Diagnosis | None:
@@ -128,6 +156,7 @@ def _shuffled(call: TracedTensor, trace: Trace) -> Diagnosis | None:
     later = [value for value in ancestors(pair[1]) if value.serial >= began]
     if any(value.op not in _ROW_BY_ROW and not _is_slice(value) for value in later):
         return None
+    in_order = SetArgument(loader.location, "shuffle", "False", 2)
     return Diagnosis(
         "warning",
         loader.location,
@@ -137,6 +166,7 @@ def _shuffled(call: TracedTensor, trace: Trace) -> Diagnosis | None:
         fix="evaluate with `shuffle=False`, or collect the labels from the same batches",
         related=[(call.location, "compared here")],
         step=call.step,
+        edits=[] if "train" in loader.assigned_name("") else [in_order],
     )
 
 

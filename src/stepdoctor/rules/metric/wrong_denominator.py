@@ -28,7 +28,8 @@ A total that is also divided by the batch size, in the loop or after it, is quie
 import ast
 
 from stepdoctor.analysis.syntax import assigned_by
-from stepdoctor.facts import Trace, source_of
+from stepdoctor.editing import Replace
+from stepdoctor.facts import Trace, ancestors, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.metric._totals import Total, Totals, divisions, mentions, statements_after
 
@@ -49,9 +50,11 @@ class WrongDenominator(Rule):
                 continue
             loader, is_mean = _loader_of(total), total.value.op == "mean"
             batches, samples = f"len({loader})", f"len({loader}.dataset)"
-            wrong, right = (samples, batches) if is_mean else (batches, samples)
+            drawn = f"len({loader}.sampler)" if _takes_a_part(total) else samples
+            wrong, right = (samples, batches) if is_mean else (batches, drawn)
             if ast.unparse(found[0].right) in (wrong, f"float({wrong})"):
-                rows = total.value.inputs[0].numel
+                rows, shape = total.value.inputs[0].numel, total.value.inputs[0].shape
+                is_enough = is_mean or rows == shape[0]  # A sample may have many pixels or tokens.
                 what = "the accuracy" if is_mean else "the number of hits"
                 yield Diagnosis(
                     "warning",
@@ -64,12 +67,19 @@ class WrongDenominator(Rule):
                     fix=f"divide by `{right}`",
                     related=[(total.added_at, "added here")],
                     step=trace.step,
+                    edits=[Replace(total.added_at.of(found[0].right), right)] * is_enough,
                 )
 
 
 def _is_one_sample(total: Total) -> bool:
     """Its best few classes are compared with its one label."""
     return any(side.numel == 1 for side in source_of(total.value.inputs[0]).inputs)
+
+
+def _takes_a_part(total: Total) -> bool:
+    """The loader's sampler draws only some rows of its data set."""
+    samplers = (value.loader.sampler for value in ancestors(total.value) if value.loader)
+    return any(kind.startswith(("Subset", "Distributed", "Weighted")) for kind in samplers)
 
 
 def _loader_of(total: Total) -> str:

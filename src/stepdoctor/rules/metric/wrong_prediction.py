@@ -29,6 +29,7 @@ A cut at 0.5 is quiet unless training gave the same layer's output to a loss on 
 that tries several thresholds.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepdoctor.analysis.evaluation import (
@@ -40,8 +41,15 @@ from stepdoctor.analysis.evaluation import (
     is_choice,
 )
 from stepdoctor.analysis.wording import number, value_range, written_at
+from stepdoctor.editing import Alternative, Replace, SoleUse, Unwrap
 from stepdoctor.facts import Trace, TracedLoss, TracedTensor, graph_of, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.metric._prediction_edits import (
+    indices_for_values,
+    instead_of_choice,
+    operand,
+    over_classes,
+)
 
 _PROBABILITIES = ops.group("sigmoid softmax")
 _LAST_LAYERS = ops.CONVOLUTIONS | {"linear"}
@@ -61,6 +69,7 @@ class _Fault(NamedTuple):
     label: str
     evidence: str
     fix: str
+    edits: Sequence[Alternative]
 
 
 class WrongPrediction(Rule):
@@ -105,6 +114,7 @@ class WrongPrediction(Rule):
                     related=[(use.location, "used here")],
                     step=use.step,
                     subjects=[fault.call, *fault.call.inputs[:1]],
+                    edits=fault.edits,
                 )
 
     def _cut(self, call: TracedTensor) -> _Fault | None:
@@ -122,6 +132,7 @@ class WrongPrediction(Rule):
                 "a probability of 0.5 is a logit of 0",
                 f"the loss takes this layer's output for logits, and {seen}",
                 "compare the logits with 0, or apply a sigmoid first",
+                [Replace(operand(call, 0), "$it.sigmoid()")],
             )
         if scores.op != "sigmoid":
             return None
@@ -132,6 +143,7 @@ class WrongPrediction(Rule):
                 "a sigmoid is always above 0",
                 seen,
                 "compare the probabilities with 0.5",
+                [Replace(operand(call, 1), "0.5")],
             )
         if limit <= _HALF and source_of(scores.inputs[0]).op == "sigmoid":
             return _Fault(
@@ -140,6 +152,7 @@ class WrongPrediction(Rule):
                 "its input is a probability already",
                 seen,
                 "remove this sigmoid",
+                [[SoleUse(scores.location), Unwrap(scores.location)]] * (not scores.callers),
             )
         return None
 
@@ -165,15 +178,24 @@ def _constant_choice(call: TracedTensor, of: str) -> _Fault | None:
         return None
     shape = call.inputs[0].shape
     fix = "take it over the dim that holds the classes"
+    edits, squeezed = over_classes(call), "" if call.shape == shape else f".squeeze({dim})"
     if of == "labels":
         fix = "these labels are class indices already: squeeze them"
+        edits = [instead_of_choice(call, f"$scores{squeezed}")]
     elif dim:
         fix = "with one output, compare it with a threshold: 0 for a logit, 0.5 for a probability"
+        limit = _limit_for(source_of(call.inputs[0]))
+        codes = (f"($scores > {limit}).long(){end}" for end in (squeezed, ""))
+        edits = [instead_of_choice(call, code) for code in codes]
     # Among one candidate, such as a single best hypothesis, the choice is right.
     if of != "labels" and source_of(call.inputs[0], _KEEPS_ORDER | _MOVES).op not in _LAST_LAYERS:
         return None
     message = f"{call.op} runs over dim {dim}, which has size 1"
-    return _Fault(call, message, "always gives 0", f"the {of} have shape {shape}", fix)
+    return _Fault(call, message, "always gives 0", f"the {of} have shape {shape}", fix, edits)
+
+
+def _limit_for(scores: TracedTensor) -> float:
+    return _HALF if scores.op == "sigmoid" else 0
 
 
 def _choice(call: TracedTensor, prediction: TracedTensor, labels: TracedTensor) -> _Fault | None:
@@ -192,11 +214,15 @@ def _choice(call: TracedTensor, prediction: TracedTensor, labels: TracedTensor) 
             return None
         over = "the batch" if dim == 0 else "all elements"
         label = "picks a sample for each class" if dim == 0 else "gives one number for the batch"
-        return _Fault(call, f"{call.op} runs over {over}", label, evidence, "pass `dim=1`")
+        return _Fault(
+            call, f"{call.op} runs over {over}", label, evidence, "pass `dim=1`", over_classes(call)
+        )
     softmax = source_of(scores, ops.COPIES | {"exp"})
     if dim == 1 and softmax.op in ops.SOFTMAXES and not softmax.callers and _dim_of(softmax) == 0:
         message = f"{softmax.op} runs over the batch before the classes are chosen"
-        return _Fault(softmax, message, "the samples compete", evidence, "pass `dim=1`")
+        return _Fault(
+            softmax, message, "the samples compete", evidence, "pass `dim=1`", over_classes(softmax)
+        )
     return None
 
 
@@ -218,13 +244,17 @@ def _unrounded(
         fix = f"`{source.op}` returns the values and the indices: use the second"
     if prediction.is_float:
         message = "scores are compared with labels, in place of predicted classes"
-        return _Fault(
-            source if is_best_score else call, message, "almost never equal", evidence, fix
-        )
+        is_one = prediction.numel == labels.numel and scores.op not in ops.SOFTMAXES
+        code = f"($it > {_limit_for(scores)}).float()" if is_one else "$it.argmax(1)"
+        edit: Alternative = Replace(operand(call, int(prediction is not call.inputs[0])), code)
+        if is_best_score:
+            call, edit = source, indices_for_values(source)
+        return _Fault(call, message, "almost never equal", evidence, fix, [edit])
     if scores.op in _PROBABILITIES and prediction.dtype != "bool":
         cast = prediction
         while not cast.inputs[0].is_float:
             cast = cast.inputs[0]
         message = "probabilities are cast to integers, which rounds them down to 0"
-        return _Fault(cast, message, "does not round to the nearest", evidence, fix)
+        edit = Replace(operand(cast, 0), "$it.round()")
+        return _Fault(cast, message, "does not round to the nearest", evidence, fix, [edit])
     return None

@@ -30,6 +30,7 @@ None: it speaks only after a crash.
 import ast
 import re
 
+from stepdoctor.editing import Assign
 from stepdoctor.facts import Crash, Location, LoopHandedOver, innermost
 from stepdoctor.facts.keys import passed
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
@@ -65,6 +66,7 @@ class InputsDropped(Rule):
             if discarded
             else "tokenize the data first, or name each column as the argument that it is for",
             related=[(crash.location, "gets empty batches")],
+            edits=[Assign(discarded)],
         )
 
 

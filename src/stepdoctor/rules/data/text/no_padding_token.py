@@ -27,6 +27,7 @@ None: it speaks only after a crash.
 """
 
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import Code, Insert, variable
 from stepdoctor.facts import Crash, Setting, TokenizerChanged, TokenizerInfo
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -39,6 +40,7 @@ class NoPaddingToken(Rule):
 
     def on_crash(self, crash: Crash) -> RuleOutput:
         tokenizer = self._tokenizer
+        names = variable(tokenizer.created_at) if tokenizer else ()
         if "tokenizer does not have a padding token" in crash.message:
             yield Diagnosis(
                 "error",
@@ -50,9 +52,18 @@ class NoPaddingToken(Rule):
                 related=[(crash.location, "pads a batch")],
                 subjects=[tokenizer],
                 setting=Setting("missing_pad_token"),
+                edits=[
+                    Insert(Code(f"$it.pad_token = $it.{kind}_token", it=names), after=at)
+                    for at in names[-1:]
+                    for kind in ("eos", "unk")
+                ],
             )
         elif "batch sizes > 1 if no padding token" in crash.message:
             model = next((v.callers[-1][0] for v in reversed(crash.recent) if v.callers), None)
+            models = variable(model.created_at) if model else ()
+            told = "$model.config.pad_token_id = $tokenizer.pad_token_id"
+            known = (*models[-1:], *names[-1:], *(tokenizer.pad_set_at[:1] if tokenizer else ()))
+            last = max(known, key=lambda at: at.line, default=None)
             yield Diagnosis(
                 "error",
                 location_of(model, crash),
@@ -63,4 +74,5 @@ class NoPaddingToken(Rule):
                 related=[(crash.location, "fails here")],
                 subjects=[tokenizer, model],
                 setting=Setting("pad_token_id"),
+                edits=[Insert(Code(told, model=models, tokenizer=names), after=last)],
             )

@@ -29,15 +29,23 @@ A smaller share of padding gets a note. A model that sees only the past needs no
 the right.
 """
 
+import ast
 from collections.abc import Sequence
 
 from stepdoctor.analysis.text import LEAST_ROWS, ReadsText
 from stepdoctor.analysis.wording import count, location_of
+from stepdoctor.editing import Alternative, Code, Replace, SetArgument, part, variable
 from stepdoctor.facts import IGNORED, Location, RunSummary, TokenBatch, TokenRow
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _NOTICEABLE, _MUCH = 0.1, 0.4
 """Shares of padding: worth a note, and about as much as the text."""
+_IGNORING = (
+    "$it.masked_fill($it == $pad, -100)",
+    "[[-100 if token == $pad else token for token in row] for row in $it]",
+    "[-100 if token == $pad else token for token in $it]",
+)
+"""For a tensor, for rows of ids, and for one row."""
 
 
 class PaddingNotMasked(ReadsText, Rule):
@@ -64,6 +72,7 @@ class PaddingNotMasked(ReadsText, Rule):
                 evidence=[f"{count(total, 'label')} were sampled; the padding token is {pad}"],
                 fix=f"set the labels of the padding to {IGNORED}",
                 related=[(self._padded_at(first), "pads the texts")],
+                edits=[Replace(self.labels_at(), _on_padding(code, first)) for code in _IGNORING],
                 step=0,
             )
 
@@ -79,11 +88,31 @@ class PaddingNotMasked(ReadsText, Rule):
                 evidence=[f"{share:.0%} of {count(total, 'sampled token')} are such padding"],
                 fix="keep the tokenizer's attention mask, and give it to the model with the ids",
                 related=[(first.location, "runs the model")],
+                edits=[_with_masks(first)],
                 step=0,
             )
 
     def _padded_at(self, first: TokenBatch) -> Location | None:
         return location_of(*(each for each in self.training_encodings if each.pads), first)
+
+
+def _on_padding(code: str, first: TokenBatch, ids: Location | None = None) -> Code:
+    tokenizer = variable(first.tokenizer.created_at) if first.tokenizer else ()
+    return Code(code.replace("$pad", "$tokenizer.pad_token_id"), tokenizer=tokenizer, ids=ids)
+
+
+def _with_masks(first: TokenBatch) -> Alternative:
+    """In every call of the model, so that an evaluation gets what training does."""
+    at, model = first.location, part(first.location, "callee")
+    if at is None or model is None:
+        return None
+    calls = (at.of(node) for node in at.source.nodes if isinstance(node, ast.Call))
+    own = [call for call in calls if call.code.startswith(f"{model.code}(")]
+    return [
+        SetArgument(call, "attention_mask", _on_padding("($ids != $pad).long()", first, ids))
+        for call in own
+        if (ids := part(call, 0) or part(call, "input_ids")) and "attention_mask" not in call.code
+    ]
 
 
 def _run_of(pad: int | None, tokens: Sequence[int]) -> int:

@@ -31,6 +31,7 @@ Another copy of the same tokenizer is quiet. So is a model that is resized for a
 """
 
 from stepdoctor.analysis.wording import count, location_of
+from stepdoctor.editing import Code, Replace, SetArgument, variable
 from stepdoctor.facts import ForeignTokens, Setting
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -48,10 +49,10 @@ class WrongTokenizer(Rule):
             evidence = f"it lacks {count(tokens.missing, 'added token')} that the text has"
         else:
             return
-        model = tokens.model.ancestry[-1]
+        model, at = tokens.model.ancestry[-1], location_of(tokens.tokenizer)
         yield Diagnosis(
             "warning",
-            location_of(tokens.tokenizer, tokens),
+            at or tokens.location,
             message=f"this is not the tokenizer that {model.name} was trained with",
             label="has another vocabulary",
             evidence=[evidence],
@@ -59,4 +60,12 @@ class WrongTokenizer(Rule):
             related=[(location_of(tokens.own), "its own"), (tokens.location, "runs the model")],
             subjects=[tokens.tokenizer],
             setting=Setting("tokenizer", better=tokens.folder),
+            edits=[
+                SetArgument(at, "pretrained_model_name_or_path", repr(tokens.folder), 0)
+                if tokens.folder and at and "from_pretrained" in at.code
+                else None,
+                Replace(
+                    at, Code("$own", own=variable(tokens.own.created_at) if tokens.own else ())
+                ),
+            ],
         )
