@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # Before torch is imported: tiny models run fastest on one thread, here and in child processes.
@@ -26,6 +27,12 @@ def default_device_can_be_read():
     state = vars(torch._GLOBAL_DEVICE_CONTEXT)
     if state.get("device_context") is None:
         state.pop("device_context", None)
+
+
+def pytest_collection_finish():
+    """Else each of the tests' many full collections would go through all of the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @functools.cache

@@ -26,6 +26,7 @@ HANDLE_TORCH_FUNCTION = "handle_torch_function"
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LAUNCHERS = sysconfig.get_path("scripts")
 _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 # Frameworks stay libraries when installed from a checkout, and so does the code they generate.
 _FRAMEWORKS = frozenset(
@@ -87,8 +88,7 @@ def is_users_file(file: str, module: str) -> bool:
     if file.startswith(tuple(_claimed)):
         return True
     installed = file.startswith(_STANDARD_LIBRARY) or any(p in file for p in _PACKAGE_FOLDERS)
-    launcher = os.path.dirname(file) == sysconfig.get_path("scripts")
-    return not installed and not launcher
+    return not installed and os.path.dirname(file) != _LAUNCHERS
 
 
 def is_users(frame: FrameType) -> bool:
