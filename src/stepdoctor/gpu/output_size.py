@@ -4,27 +4,22 @@ import functools
 import math
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepdoctor.gpu.cards import MIB
 from stepdoctor.gpu.machine import NO_TENSORS, all_tensors, is_dense
+from stepdoctor.torch_compat.meta import CACHED_CALLS, run_on_meta, to_forms
 
 PREDICT_ABOVE = 64 * MIB
 """A smaller output is made first and counted afterwards, which is quicker."""
 
 _WIDEST_ELEMENT = torch.float64.itemsize
-_CACHED_SHAPES = 4096  # More than a model has, and a bound for shapes that keep changing.
 _NO_LARGER_THAN_INPUT = frozenset(
     {"native_batch_norm", "native_group_norm", "native_layer_norm", "nll_loss_forward"}
 )
-
-
-class _TensorMeta(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 def bound_for(op: Any) -> Callable[[Any], float] | None:
@@ -97,26 +92,10 @@ def _product_bound(args: Any) -> float:
     return math.prod(left.shape[:-1], start=right.shape[-1] * _WIDEST_ELEMENT)
 
 
-def _hashable(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _TensorMeta(value.shape, value.dtype)
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_hashable, value))
-    return None if isinstance(value, torch.Generator) else value
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, _TensorMeta):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, tuple):
-        return list(map(_on_meta, value))
-    return torch.device("meta") if isinstance(value, torch.device) else value
-
-
-@functools.lru_cache(maxsize=_CACHED_SHAPES)
+@functools.lru_cache(maxsize=CACHED_CALLS)
 def _measure(op: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> int:
     try:
-        result = op(*map(_on_meta, args), **{name: _on_meta(value) for name, value in kwargs})
+        result = run_on_meta(op, args, kwargs)
         return sum(tensor.untyped_storage().nbytes() for tensor in all_tensors(result))
     except Exception:
         # The size depends on the values, or the call is wrong and the real kernel will say so.
@@ -127,4 +106,4 @@ def output_bytes(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes that an operator will return, or 0 if only running it can tell."""
     if not all(map(is_dense, all_tensors(args, kwargs))):
         return 0
-    return _measure(op, _hashable(args), _hashable(tuple(kwargs.items())))
+    return _measure(op, to_forms(args), to_forms(tuple(kwargs.items())))

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,15 +16,10 @@ from torch import Tensor
 from stepdoctor.memory.tracking.recorder import ITEM, Call, CallLog, Operators, Recorder, Shared
 from stepdoctor.memory.tracking.rows import Coupled
 from stepdoctor.torch_compat.dispatch import no_modes
+from stepdoctor.torch_compat.meta import CACHED_CALLS, Form, run_on_meta, to_forms
 from stepdoctor.torch_compat.tensors import storage_of
 
 T = TypeVar("T")
-_CACHED_CALLS = 4096  # More than a model has, and a bound for shapes that keep changing.
-
-
-class _Form(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class ShapeRun(Recorder):
@@ -67,18 +62,18 @@ class ShapeRun(Recorder):
 
     def _forms(self, call: Call) -> Any:
         try:
-            return _result_forms(call.func, _to_forms(call.args), _to_forms([*call.kwargs.items()]))
+            return _result_forms(call.func, to_forms(call.args), to_forms([*call.kwargs.items()]))
         except (RuntimeError, ValueError, IndexError, AssertionError):
             # Values decide the size of a selection. The function does not read it, so any will do.
             if call.name in ("index", "masked_select", "nonzero") and (
                 entries := self._piece.entries.get(call.key)
             ):
                 dtype = torch.long if call.name == "nonzero" else call.tensors[0].dtype
-                return _Form(entries[call.occurrence % len(entries)].shape, dtype)
+                return Form(entries[call.occurrence % len(entries)].shape, dtype)
         raise Coupled(f"the shape of `{call.name}` is not known for the whole batch")
 
     def _placeholders(self, forms: Any, call: Call) -> Any:
-        if not isinstance(forms, _Form):
+        if not isinstance(forms, Form):
             is_many = isinstance(forms, list | tuple)
             return [self._placeholders(form, call) for form in forms] if is_many else forms
         options: dict[str, Any] = {"dtype": forms.dtype, "device": call.kwargs.get("device")}
@@ -91,31 +86,7 @@ class ShapeRun(Recorder):
             return zero.expand(forms.shape)
 
 
-def _to_forms(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _Form(tuple(value.shape), value.dtype)
-    if isinstance(value, list | tuple):
-        return tuple(map(_to_forms, value))
-    # 1, 1.0 and True are equal as keys of the cache, but give results of other dtypes.
-    return _Number(value, type(value)) if isinstance(value, int | float) else value
-
-
-class _Number(NamedTuple):
-    value: float
-    kind: type
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, _Form):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, _Number):
-        return value.value
-    if isinstance(value, tuple):
-        return list(map(_on_meta, value))
-    return torch.device("meta") if isinstance(value, torch.device) else value
-
-
-@lru_cache(maxsize=_CACHED_CALLS)
+@lru_cache(maxsize=CACHED_CALLS)
 def _result_forms(func: Any, args: Any, kwargs: Any) -> Any:
     with no_modes():
-        return _to_forms(func(*_on_meta(args), **dict(_on_meta(kwargs))))
+        return to_forms(run_on_meta(func, args, kwargs))
