@@ -3,45 +3,28 @@
 Only what the user's code names is followed: another thread may be changing the rest.
 """
 
-import dis
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 
-from stepdoctor.memory.python_state import MOST_FOLLOWED, MOST_ITEMS, content_of
+from stepdoctor.memory.functions import (
+    MOST_FOLLOWED,
+    MOST_ITEMS,
+    bound_parts,
+    content_of,
+    is_users,
+    names_in,
+)
 from stepdoctor.patching.frames import is_users_file
 from stepdoctor.torch_compat.modules import forward_hooks
 from stepdoctor.torch_compat.tensors import stored
 
-_ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
-_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _ALWAYS_CALLED = ("forward", "__call__")
 _PLAIN = (str, int, float, Tensor, type(None))
-
-
-class _Names(NamedTuple):
-    used: frozenset[str]
-    assigned: frozenset[str]
-    advanced: frozenset[str]
-    """`it` in `next(it)` and in `next(self.it)`."""
-
-
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> _Names:
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    assigned, advanced, is_in_next = set(), set(), False
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in _ASSIGNMENTS:
-            assigned.add(instruction.argval)
-        elif is_in_next and instruction.opname in _LOADS:
-            advanced.add(instruction.argval)
-        is_in_next = instruction.argval == "next" or (is_in_next and instruction.opname != "CALL")
-    own = code.co_names, assigned, advanced
-    return _Names(*(frozenset().union(*sets) for sets in zip(own, *inner, strict=True)))
 
 
 def _users_methods(item: object) -> dict[str, FunctionType]:
@@ -60,9 +43,7 @@ def _is_users_function(item: Any) -> bool:
         return False
     # A decorator's wrapper leads on to the user's function.
     is_wrapper = _is_users_function(getattr(item, "__wrapped__", None))
-    return is_wrapper or is_users_file(
-        item.__code__.co_filename, str(item.__globals__.get("__name__"))
-    )
+    return is_wrapper or is_users(item)
 
 
 class Counters:
@@ -120,10 +101,8 @@ class Counters:
     def _visit(self, item: Any) -> Iterable[Any]:
         if isinstance(item, FunctionType):
             return self._variables(item) if _is_users_function(item) else ()
-        if isinstance(item, MethodType):
-            return item.__self__, item.__func__
-        if isinstance(item, partial):
-            return item.func, *item.args, *item.keywords.values()
+        if isinstance(item, MethodType | partial):
+            return bound_parts(item)
         if isinstance(item, list | dict | deque | set | tuple):
             if not isinstance(item, tuple) and len(item) <= MOST_ITEMS:
                 self._containers.append((item, _items_of(item)))
@@ -141,8 +120,8 @@ class Counters:
         return ()
 
     def _variables(self, function: FunctionType) -> Iterator[Any]:
-        names, table = _names_in(function.__code__), function.__globals__
-        self._used |= names.used
+        names, table = names_in(function.__code__), function.__globals__
+        self._used.update(names.used)
         self._assigned |= names.assigned
         self._advanced |= names.advanced
         for name, cell in zip(

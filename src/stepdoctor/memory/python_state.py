@@ -5,12 +5,11 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from logging import Logger
 from queue import Queue
 from threading import Thread
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,33 +17,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from stepdoctor.patching.frames import is_users_file
+from stepdoctor.memory.functions import (
+    MOST_FOLLOWED,
+    MOST_ITEMS,
+    bound_parts,
+    content_of,
+    is_users,
+    names_in,
+)
 from stepdoctor.torch_compat.modules import MODULE_FIELDS, is_lazy, modules_of, tensor_dicts
 from stepdoctor.torch_compat.tensors import stored, tensors_in
 
 _MOST_DEPTH = 4  # From a lambda to a method, its object, and that object's criterion.
-MOST_ITEMS = 10_000  # A longer container is a data set.
-MOST_FOLLOWED = 256  # The items of a longer one are data, with no state of their own.
 _MISSING = object()
 _CONTAINERS = (list, dict, deque)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # Other threads change some of these, which must not be undone.
 _OPAQUE = (Tensor, Optimizer, ModuleType, type, Logger, Queue, Thread, DataLoader, Dataset)
-
-
-@lru_cache(maxsize=1024)
-def _global_names(code: CodeType, module: str) -> tuple[str, ...] | None:
-    """The globals that the user's function may use. None for a library's."""
-    if not is_users_file(code.co_filename, module):
-        return None
-    inner = (_global_names(c, module) or () for c in code.co_consts if isinstance(c, CodeType))
-    return code.co_names + tuple(name for names in inner for name in names)
-
-
-def content_of(cell: CellType) -> Any:
-    with suppress(ValueError):  # Not assigned yet.
-        return cell.cell_contents
-    return None
 
 
 def _involves_tensors(*values: Any) -> bool:
@@ -92,10 +81,8 @@ class PythonState:
         self._seen.add(id(item))
         if isinstance(item, FunctionType):
             return self._keep_variables(item)
-        if isinstance(item, MethodType):
-            return item.__self__, item.__func__
-        if isinstance(item, partial):
-            return item.func, *item.args, *item.keywords.values()
+        if isinstance(item, MethodType | partial):
+            return bound_parts(item)
         if type(item) is tuple:
             return item if len(item) <= MOST_FOLLOWED else ()
         if methods := _generator_methods(item):
@@ -125,12 +112,12 @@ class PythonState:
 
     def _keep_variables(self, function: FunctionType) -> Iterator[Any]:
         table = function.__globals__
-        names = _global_names(function.__code__, str(table.get("__name__")))
+        names = names_in(function.__code__).used if is_users(function) else ()
         for cell in function.__closure__ or ():
             self._cells.append((cell, content_of(cell)))
             yield content_of(cell)
         yield from function.__defaults__ or ()
-        for name in filter(table.__contains__, names or ()):
+        for name in filter(table.__contains__, names):
             self._globals.append((table, name, table[name]))
             yield table[name]
 
