@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stepdoctor.memory.tracking.call_graph import for_whole_batch
+from stepdoctor.memory.tracking.op import Op, Reduced
 from stepdoctor.memory.tracking.recorder import (
     ITEM,
     MOST_KEPT_DRAWS,
@@ -18,7 +19,7 @@ from stepdoctor.memory.tracking.recorder import (
     Shared,
     require_indices_in_range,
 )
-from stepdoctor.memory.tracking.row_rules import OPEN_END, Op, Reduced, follow
+from stepdoctor.memory.tracking.row_rules import OPEN_END, follow
 from stepdoctor.memory.tracking.rows import UNKNOWN, Coupled, Mark, Rows, Samples, Total
 from stepdoctor.memory.tracking.totals import Tape, same_values
 from stepdoctor.torch_compat.pytree import tree_leaves, tree_map
