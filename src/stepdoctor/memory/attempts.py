@@ -44,7 +44,6 @@ class SplitState:
     hints: Hints = field(default_factory=Hints)
     spare_buffers: Buffers | None = None
     warned: set[str] = field(default_factory=set)
-    is_limited_by_script: bool = False
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:
@@ -70,7 +69,6 @@ class Attempts:
     ) -> None:
         self._step, self._task, self._python, self._state = step, task, python, state
         self._counters = step.counters()
-        step.can_run_whole = not state.is_limited_by_script
         self._saved: Snapshot | None = None
         self._writes: WriteLog | None = None
         self._weights = [p for p in step.gradients.tensors() if not is_lazy(p)]
@@ -187,7 +185,7 @@ class Attempts:
         if is_refusal:  # Its counters may have decided that: put back, they would decide it again.
             self._counters = step.counters()
             self._counters.iterator = None
-            self._state.is_limited_by_script, step.can_run_whole = True, False
+            step.refusals.has_refused = True
         elif self._counters.iterator:
             raise DoesNotFit(
                 f"{self._coupled or self._memory_error}\nSplitBackward can't try again: the "

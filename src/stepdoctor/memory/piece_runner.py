@@ -159,10 +159,7 @@ class PieceRunner:
                 recorder.marks.allow_writes(tensor)
 
         self._first_run = self._first_run or recorder.marks
-        if isinstance(recorder, ShapeRun):
-            args, kwargs = recorder.take(lambda: self.batch.take(span, mark))
-        else:
-            args, kwargs = self.batch.take(span, mark)
+        args, kwargs = recorder.take(lambda: self.batch.take(span, mark))
         for path, leaf in leaves((args, kwargs)).items():
             if isinstance(leaf, Tensor):
                 self.shared.origins.set(leaf, Origin(path))
@@ -198,7 +195,7 @@ class PieceRunner:
         """After a pass: the whole batch, with the counters as they were, must do the same."""
         runs = sorted(self._graphs, key=lambda graph: graph.rows)
         knows_size = self.shared.has_lists or any(run.has_read_size for run in runs)
-        if not (self._step.can_run_whole and (knows_size or self._counters.have_changed())):
+        if self._step.refusals.has_refused or not (knows_size or self._counters.have_changed()):
             return
         reads: dict[Hashable, list[Any]] = defaultdict(list)
         for span in self.spans:

@@ -14,6 +14,7 @@ from stepdoctor.memory.devices import accelerators
 from stepdoctor.memory.python_state import PythonState
 from stepdoctor.memory.sizing import Sizer
 from stepdoctor.memory.step import (
+    Refusals,
     StepContext,
     require_callable,
     require_module,
@@ -60,7 +61,7 @@ class SplitBackward:
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}.")
         self._model, self._scaler = model, scaler
         self._state = SplitState(Sizer(None if max_rows is None else operator.index(max_rows)))
-        self._ddp = DDPWrappers(model)
+        self._ddp, self._refusals = DDPWrappers(model), Refusals()
         self._batch_norm_per_piece = batch_norm_per_piece
 
     def __call__(
@@ -94,6 +95,7 @@ class SplitBackward:
             self._scaler,
             self._batch_norm_per_piece,
             roots,
+            self._refusals,
         )
         task = Task(loss_fn, SplittableBatch(batch, named), count, encode)
         attempts = Attempts(step, task, python, self._state)

@@ -96,6 +96,14 @@ class Snapshot(NamedTuple):
 
 
 @dataclass(slots=True)
+class Refusals:
+    """Shared by all calls of one `SplitBackward`."""
+
+    has_refused: bool = False
+    """The script's own `raise` has refused a batch as too large."""
+
+
+@dataclass(slots=True)
 class StepContext:
     """One call's model, and the gradients that it accumulates."""
 
@@ -106,8 +114,7 @@ class StepContext:
     batch_norm_per_piece: bool = False
     roots: tuple[Any, ...] = ()
     """The model and the user's functions, from which their state is found."""
-    can_run_whole: bool = True
-    """False once the script's own `raise` has refused a batch as too large."""
+    refusals: Refusals = field(default_factory=Refusals)
     reached: dict[int, Tensor] = field(default_factory=dict)
     """The leaves of this attempt's backward passes."""
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from stepdoctor.torch_compat.errors import is_out_of_memory
 from stepdoctor.torch_compat.operators import OperatorMode, describe, function_name
 from stepdoctor.torch_compat.tensors import storage_key, tensors_in
 
+T = TypeVar("T")
 # Arguments that give a result's shape, which is compared in their place.
 _SIZE_ARGUMENTS = frozenset({"size", "repeats", "stride", "input_sizes", "N", "C"})
 ITEM = "_local_scalar_dense"
@@ -186,6 +187,10 @@ class Recorder:
         self.has_read = False
         """A value has gone to Python, which may be another than the whole batch's."""
         self.failure: Coupled | None = None
+
+    def take(self, copy_batch: Callable[[], T]) -> T:
+        """The run's arguments."""
+        return copy_batch()
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
