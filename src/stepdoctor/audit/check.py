@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from stepdoctor.audit import verdicts
+from stepdoctor.audit.arguments import Result, listed
 from stepdoctor.audit.custom_backward import wrong_backwards
 from stepdoctor.audit.domains import Kind
 from stepdoctor.audit.edge_cases import Trial, edge_cases
 from stepdoctor.audit.finite_differences import wrong_slopes
-from stepdoctor.audit.loss_under_test import LossUnderTest, Result, listed
+from stepdoctor.audit.loss_under_test import LossUnderTest
 from stepdoctor.audit.memory_growth import fast_growth
 from stepdoctor.audit.runner import Found, TrialResult, judge_audit, run_watched
 from stepdoctor.audit.state_guard import StateGuard

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepdoctor.audit.arguments import Argument
 from stepdoctor.audit.domains import Kind, domain_of, noise_like, spread
 from stepdoctor.audit.finite_differences import UnmeasurableError, wrong_slope
-from stepdoctor.audit.loss_under_test import Argument, LossUnderTest, parameter_names, returns_at
+from stepdoctor.audit.loss_under_test import LossUnderTest, parameter_names, returns_at
 from stepdoctor.facts import CustomBackward, Location, Slope, TracedTensor, ancestors
 from stepdoctor.patching import Patches
 from stepdoctor.torch_compat.autograd import Graph, function_class

@@ -9,8 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from stepdoctor.audit.arguments import Argument, Inputs, listed
 from stepdoctor.audit.domains import Kind, is_plain
-from stepdoctor.audit.loss_under_test import Argument, Inputs, LossUnderTest, listed
+from stepdoctor.audit.loss_under_test import LossUnderTest
 
 T = TypeVar("T")
 

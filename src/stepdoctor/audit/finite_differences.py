@@ -7,8 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from stepdoctor.audit.arguments import Argument, Inputs, Result, listed
 from stepdoctor.audit.domains import Domain, Kind, is_plain, noise_like, spread
-from stepdoctor.audit.loss_under_test import NUDGE, Argument, Inputs, LossUnderTest, Result, listed
+from stepdoctor.audit.loss_under_test import NUDGE, LossUnderTest
 from stepdoctor.facts import Slope
 
 _STEPS = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5, 1e-6)

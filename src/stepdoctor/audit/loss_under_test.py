@@ -3,20 +3,19 @@
 import dis
 import inspect
 import math
-import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepdoctor.audit.arguments import Argument, Inputs, Result, listed
 from stepdoctor.audit.containers import Container
-from stepdoctor.audit.domains import Domain, Kind, domain_of, is_plain
-from stepdoctor.audit.model_outputs import Site, find_outputs, reachable_domain, replaced_outputs
+from stepdoctor.audit.domains import domain_of, is_plain
+from stepdoctor.audit.model_outputs import find_outputs, reachable_domain, replaced_outputs
 from stepdoctor.audit.state_guard import CaptureRecorder, StateGuard, can_restore
 from stepdoctor.facts import Location
 from stepdoctor.observe.core import Locations
@@ -31,69 +30,12 @@ from stepdoctor.torch_compat.pytree import (
     tree_unflatten,
 )
 
-_PREDICTION = re.compile(r"pred|logit|output|score|embed|feature|student|recon|estimate|hat", re.I)
-_GIVEN = re.compile(
-    r"target|label|true|truth|\bgt|\b[ty]\b|mask|weight|teacher|\bref|\bold|reward|\badv|return",
-    re.I,
-)
 NUDGE = 0.05
 """Of an argument's spread: enough to move the example off any tie or kink."""
 _SEEDS_PER_TRIAL = 64
 """So that each argument has noise of its own."""
 _MOST_OUTPUTS = 6
 """A loop over time steps may call its model hundreds of times."""
-
-
-@dataclass(eq=False)
-class Argument:
-    """One tensor that the loss takes: from its arguments, from a model, or its own parameter."""
-
-    name: str
-    position: int
-    """Among the flattened arguments."""
-    given: Tensor
-    is_trained: bool
-    is_linked: bool = False
-    """The loss differentiates through its graph, so no other tensor can stand in for it."""
-    domain: Domain = field(default=Domain(Kind.FIXED))
-    sites: Sequence[Site] = ()
-    """Where a model returns it. The model's own numbers stay, unless a trial has others."""
-    feeds_model: bool = False
-    parameter: Tensor | None = None
-    """If it is one. `given` is then a copy."""
-
-    @property
-    def example(self) -> Tensor:
-        return self.given.detach()
-
-    @property
-    def is_prediction(self) -> bool:
-        return bool(_PREDICTION.search(self.name)) and not self.is_target
-
-    @property
-    def is_target(self) -> bool:
-        return bool(_GIVEN.search(self.name))
-
-
-Inputs = Mapping[Argument, Tensor]
-"""Tensors that take the place of some arguments' examples."""
-
-
-@dataclass
-class Result:
-    """What one unwatched call of the loss gave."""
-
-    loss: float = math.nan
-    dtype: torch.dtype = torch.float32
-    gradients: dict[Argument, Tensor] = field(default_factory=dict)
-    max_abs_grad: float = 0.0
-    """The largest entry of any gradient, the parameters' included."""
-    has_gradient: bool = False
-    error: Exception | None = None
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.max_abs_grad)
 
 
 class LossUnderTest:
@@ -337,10 +279,6 @@ class LossUnderTest:
         floats = [a for a in self.arguments if a.given.is_floating_point() and not a.feeds_model]
         outputs = [a for a in self.outputs if a in inputs]
         return {**inputs, **{a: inputs.get(a, a.example).to(dtype) for a in [*outputs, *floats]}}
-
-
-def listed(arguments: Iterable[Argument]) -> str:
-    return " and ".join(f"`{argument.name}`" for argument in arguments)
 
 
 def returns_at(function: Any) -> Location | None:

@@ -8,8 +8,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from stepdoctor.audit.arguments import Argument, Inputs
 from stepdoctor.audit.domains import spread
-from stepdoctor.audit.loss_under_test import Argument, Inputs, LossUnderTest
+from stepdoctor.audit.loss_under_test import LossUnderTest
 
 SCALES = (1, 10, 100, 1_000, 10_000)
 _STEPS, _STEPS_PER_LOOK, _RATE, _NEW_SHARE = 40, 20, 0.1, 0.3

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from stepdoctor.audit.arguments import Argument
 from stepdoctor.audit.edge_cases import Trial, batched, rows_from
-from stepdoctor.audit.loss_under_test import Argument, LossUnderTest
+from stepdoctor.audit.loss_under_test import LossUnderTest
 from stepdoctor.audit.runner import run_watched
 from stepdoctor.facts import Growth, Location, TracedTensor, ancestors, innermost
 from stepdoctor.memory.meter import Meter

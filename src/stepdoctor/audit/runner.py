@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from stepdoctor.audit.arguments import Argument
 from stepdoctor.audit.edge_cases import Trial
-from stepdoctor.audit.loss_under_test import Argument, LossUnderTest
+from stepdoctor.audit.loss_under_test import LossUnderTest
 from stepdoctor.facts import (
     Audit,
     Crash,

@@ -12,9 +12,10 @@ import torch
 from stepdoctor.analysis.graph_cuts import explain
 from stepdoctor.analysis.loss_terms import Term, terms_of
 from stepdoctor.analysis.wording import number
+from stepdoctor.audit.arguments import Result, listed
 from stepdoctor.audit.domains import Kind
 from stepdoctor.audit.edge_cases import Trial
-from stepdoctor.audit.loss_under_test import LossUnderTest, Result, listed
+from stepdoctor.audit.loss_under_test import LossUnderTest
 from stepdoctor.audit.lower_bound import SCALES, Fall, endless_fall
 from stepdoctor.audit.runner import Found, TrialResult
 from stepdoctor.facts import (
