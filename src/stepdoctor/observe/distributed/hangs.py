@@ -14,7 +14,6 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, ClassVar
 
-import msgspec
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
@@ -215,13 +214,13 @@ class HangObserver(Observer):
         return key_for(f"waits/{HangObserver.groups_destroyed}/{rank}")
 
     def _post(self, wait: Wait) -> None:
-        private.default_store().set(self._key(wait.rank), msgspec.json.encode(wait))
+        private.default_store().set(self._key(wait.rank), wait.encode())
 
     def _read(self) -> list[Wait]:
         store, keys = private.default_store(), list(map(self._key, range(dist.get_world_size())))
         # `get` would wait for a key that is not there.
         notes = store.multi_get(keys) if store.check(keys) else []
-        return [msgspec.json.decode(note, type=Wait) for note in notes]
+        return list(map(Wait.decode, notes))
 
     def _report(self, waits: Sequence[Wait]) -> None:
         self._has_reported = True

@@ -1,8 +1,8 @@
 """What each rank says of where it waits, and whether those waits can ever end."""
 
+import json
 from collections.abc import Sequence
-
-import msgspec
+from dataclasses import dataclass
 
 from stepdoctor.torch_compat.collectives import BACKWARD, is_point_to_point
 
@@ -14,7 +14,8 @@ Place = tuple[str, int, int, int | None, int | None]
 """The fields of a `Location`."""
 
 
-class Wait(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Wait:
     """One rank's note in the store."""
 
     rank: int
@@ -33,6 +34,15 @@ class Wait(msgspec.Struct, frozen=True):
     """The poll at which this wait began."""
     polls: int | None = None
     """The latest poll. None in a rank's last note."""
+
+    def encode(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def decode(cls, note: bytes) -> "Wait":
+        fields = json.loads(note)
+        shape = None if fields["shape"] is None else tuple(fields["shape"])
+        return cls(**fields | {"shape": shape, "stack": list(map(tuple, fields["stack"]))})
 
     def count_in_group_of(self, other: "Wait") -> int:
         return self.collectives.get(str(other.members), 0)
