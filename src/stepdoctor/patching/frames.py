@@ -36,6 +36,9 @@ _FRAMEWORKS = frozenset(
 _TYPED_IN = ("<stdin", "<python-input", "<ipython-input", "<cell", "<doctest")
 
 _is_user_file: dict[str, bool] = {}
+_stand_ins: dict[tuple[int, int], tuple[CodeType, ...]] = {}
+"""By instruction, as finding its line takes a search. Each entry holds the caller's code alive."""
+_MOST_STAND_INS = 20_000
 _claimed: list[str] = []
 _thread = threading.local()
 
@@ -61,10 +64,17 @@ def skipped(function: Function) -> Function:
 
 def stand_in(caller: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:
     """A function to call through, so that torch's warnings name the caller's line, not ours."""
-    file = caller.f_code.co_filename
+    code = caller.f_code
     if sys.gettrace() or sys.getprofile():  # A debugger would stop at that line again.
-        file = f"<{file}>"
-    return FunctionType(_stand_in_code(file, caller.f_lineno or 0), caller.f_globals)
+        known: tuple[CodeType, ...] = (
+            _stand_in_code(f"<{code.co_filename}>", caller.f_lineno or 0),
+            code,
+        )
+    elif not (known := _stand_ins.get(key := (id(code), caller.f_lasti), ())):
+        if len(_stand_ins) >= _MOST_STAND_INS:
+            _stand_ins.clear()
+        known = _stand_ins[key] = _stand_in_code(code.co_filename, caller.f_lineno or 0), code
+    return FunctionType(known[0], caller.f_globals)
 
 
 @cache

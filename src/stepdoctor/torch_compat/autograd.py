@@ -26,18 +26,19 @@ class Graph:
 
     def __init__(self, roots: Iterable[Tensor], known: Container[Node] = ()) -> None:
         """The walk stops short of the `known` nodes."""
-        self.roots = [root.grad_fn for root in roots if root.grad_fn is not None]
+        self.roots: list[Node] = [root.grad_fn for root in roots if root.grad_fn is not None]
         self.edges: dict[Node, list[Node | None]] = {}
         self.parent: dict[Node, tuple[Node, int]] = {}
         """One shortest way back to a root: the consumer, and which of its inputs this is."""
         self.leaves: dict[Node, Tensor] = {}
-        pending = list(self.roots)
+        pending, parent = list(self.roots), self.parent
         for node in pending:
-            self.edges[node] = [source for source, _ in node.next_functions]
-            for index, source in enumerate(self.edges[node]):
-                if source is None or source in self.parent or source in known:
+            sources = self.edges[node] = []
+            for index, (source, _) in enumerate(node.next_functions):
+                sources.append(source)
+                if source is None or source in parent or source in known:
                     continue
-                self.parent[source] = node, index
+                parent[source] = node, index
                 if type(source).__name__ == "AccumulateGrad":
                     self.leaves[source] = source.variable
                 else:

@@ -32,8 +32,8 @@ class WeakTable(Generic[V]):
         return entry.record if entry is not None and entry() is key else None
 
     def get_all(self, keys: Collection[object]) -> list[V | None]:
-        pairs = zip(map(self._entries.get, map(id, keys)), keys, strict=True)
-        return [entry.record if entry and entry() is key else None for entry, key in pairs]
+        self.sweep()  # Then no entry has the id of a key that has died.
+        return [entry.record if entry else None for entry in map(self._entries.get, map(id, keys))]
 
     def set(self, key: object, record: V) -> V:
         if self._dead:

@@ -1,10 +1,9 @@
 """Observes modules: where they are built, and when their mode or the grad mode changes."""
 
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from stepdoctor.observe.core.weak import unreferenced
 from stepdoctor.observe.observer import Observer
 from stepdoctor.patching.frames import is_users
 from stepdoctor.patching.wrappers import transparent
+from stepdoctor.torch_compat import private
 from stepdoctor.torch_compat.compiler import never_compile_within
 
 _SWITCH_FRAMES = 3
@@ -48,15 +48,17 @@ class ModuleObserver(Observer):
 
     def _built(self, args: Any, kwargs: Any, result: None) -> ModuleInfo:
         initialisers = (vars(kind).get("__init__") for kind in type(args[0]).__mro__)
-        own = {getattr(initialiser, "__code__", None) for initialiser in initialisers}
+        own = {id(getattr(initialiser, "__code__", None)) for initialiser in initialisers}
         calls: list[tuple[CodeType, int]] = []
         running, is_pretrained = None, False
-        for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if not is_users(frame):
+        frame: FrameType | None = sys._getframe(1)
+        while frame := frame and frame.f_back:
+            if (code := frame.f_code) is private.MODULE_CALL_CODE:
                 running = running or self.registry.running(frame)
-                is_pretrained |= not calls and frame.f_code.co_name == "from_pretrained"
-            elif calls or frame.f_code not in own:
-                calls.append((frame.f_code, frame.f_lasti))
+            elif not is_users(frame):
+                is_pretrained |= not calls and code.co_name == "from_pretrained"
+            elif calls or id(code) not in own:
+                calls.append((code, frame.f_lasti))
         info = self.registry.module(args[0], self.locations.stack(calls[:DEEPEST_STACK]))
         info.created_in = running[0] if running else None
         self.last_built_at = info.location

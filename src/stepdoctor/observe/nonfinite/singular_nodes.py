@@ -38,6 +38,8 @@ ELEMENTWISE = frozenset(
     | _SINGULAR_AT_ZERO
 )
 _NAN_WHEN_DROPPED = ELEMENTWISE | {"softmax", "log_softmax", "var"}
+_AT_TIMES = _SINGULAR | _SINGULAR_AT_ZERO | {"div", "pow", "linalg_vector_norm"}
+"""In a graph with no selection, `is_singular` is true of no others."""
 
 
 @dataclass
@@ -135,9 +137,13 @@ class SingularNodes:
 
 
 def _plan(graph: Graph) -> _Route:
-    singular = [node for node in graph.edges if is_singular(node, graph)][:_MOST_HOOKS]
+    present = set(map(op_of, {type(node): node for node in graph.edges}.values()))
+    suspects = _AT_TIMES | (_NAN_WHEN_DROPPED if present & SELECTIONS else set())
+    nodes = [node for node in graph.edges if op_of(node) in suspects] if present & suspects else []
+    singular = [node for node in nodes if is_singular(node, graph)][:_MOST_HOOKS]
     # A NaN in any attention layer but the last spreads to every position, and so to the loss.
-    singular += islice((node for node in graph.edges if _is_masked_softmax(node, graph)), 1)
+    if "softmax" in present:
+        singular += islice((node for node in graph.edges if _is_masked_softmax(node, graph)), 1)
     route = _Route((frozenset(map(type, graph.edges)), min(len(singular), _MOST_KINDS)))
     if not singular:
         return route

@@ -51,7 +51,7 @@ def _awaited(reader: ScalarReader, waits: int, found: list[Range]) -> Range:
 def value_range(tensor: Tensor) -> Range:
     """The least and greatest element; both NaN if any is. The host waits for them."""
     with private.no_torch_function(), private.no_torch_dispatch():
-        if (elements := few_elements(tensor)) and (found := _range_of_few(elements)):
+        if found := _range_of_few(few_elements(tensor)):
             return found
         numbers = dense(tensor)
         if numbers is None:
@@ -68,8 +68,11 @@ def _extremes(numbers: Tensor) -> tuple[Tensor, Tensor]:
     return numbers.aminmax()
 
 
-def _range_of_few(elements: list[float]) -> Range | None:
-    return None if math.isnan(sum(elements)) else (min(elements), max(elements))
+def _range_of_few(elements: list[float] | None) -> Range | None:
+    if not elements or math.isnan(sum(elements)):
+        return None
+    elements.sort()  # Quicker than `min` and `max`.
+    return elements[0], elements[-1]
 
 
 def _norm(numbers: Tensor) -> list[Tensor] | None:
