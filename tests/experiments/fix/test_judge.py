@@ -8,6 +8,7 @@ from trials import edit, finding, trial
 
 from stepdoctor.experiments.fix import expectations
 from stepdoctor.experiments.fix.judge import Attempt, Judgement
+from stepdoctor.findings import LayerGradient, Sample
 from stepdoctor.rules import all_rules
 
 CRASH = {"error": "RuntimeError: shapes", "steps": 0}
@@ -42,7 +43,16 @@ KEPT = {
     ),
     "a metric is true now": ("metric-broadcast", {"out": "acc 5.4"}, {"out": "acc 0.9"}),
     "dropout is on again": (
-        *("trained-in-eval-mode", {"end": 0.1, "out": "acc 0.9"}, {"end": 0.6, "out": "acc 0.85"}),
+        *(
+            "trained-in-eval-mode",
+            {"end": 0.1, "out": "train acc 1"},
+            {"end": 0.6, "out": "train acc 0.85"},
+        ),
+    ),
+    "batch norm no longer fits the test set": (
+        "evaluated-in-train-mode",
+        {"out": "acc 0.9"},
+        {"out": "acc 0.85"},
     ),
     "it fits less and scores better": (
         *("graph-cut", {"end": 0.1, "out": "val acc 0.6"}, {"end": 0.6, "out": "val acc 0.9"}),
@@ -59,6 +69,11 @@ KEPT = {
         {**CRASH, "steps": 30, "out": "val loss 0.5"},
         {"out": "val loss 0.5\nval loss 0.9"},
     ),
+    "training works, and a file is missing": (
+        "dtype-mismatch",
+        CRASH,
+        {"error": "FileNotFoundError"},
+    ),
     "the same upload fails at the end": (
         "graph-kept-alive",
         {"error": "OSError: no network"},
@@ -73,6 +88,7 @@ REFUSED = {
     "far above": ("non-finite", {**LOST, "out": "loss 7\nloss nan"}, {"out": "loss 7e18"}),
     "failed after 0 steps (TypeError": ("shape-mismatch", CRASH, {**CRASH, "error": "TypeError"}),
     "failed after 100 steps": ("graph-cut", {"end": 2.3}, {"error": "TypeError"}),
+    "(RuntimeError: no scalar": ("backward-argument", CRASH, {"error": "RuntimeError: no scalar"}),
     "no step": ("batch-of-one", CRASH, {"steps": 0}),
     "only 10 steps": ("graph-kept-alive", {}, {"steps": 10}),
     '"f1" went from 0.8 to 0.6': (
@@ -84,7 +100,7 @@ REFUSED = {
         *("detached-term", {"out": "test mse 0.1"}, {"end": 0.1, "out": "test mse 0.4"}),
     ),
     "the task's loss went from 0.2 to 1": ("missing-zero-grad", {}, {"end": 1.0}),
-    "from 0.9 to 0.5": ("trained-in-eval-mode", {"out": "acc 0.9"}, {"out": "acc 0.5"}),
+    "from 0.9 to 0.85": ("trained-in-eval-mode", {"out": "acc 0.9"}, {"out": "acc 0.85"}),
     "no better than chance": ("shape-mismatch", CRASH, {"out": "accuracy 0.11"}),
     "no accuracy can be": ("wrong-denominator", {"out": "acc 0.02"}, {"out": "acc 640"}),
     "are no better": ("dead-activation", {"end": 1.0}, {"end": 0.95}),
@@ -126,6 +142,20 @@ def test_a_rerun_that_was_cut_off_or_half_blind_confirms_nothing():
     assert "cut off" in replace(sound, after=hung).objection
     sound.after.report.disabled.append("rule missing-step")
     assert "failed in the rerun" in sound.objection
+
+
+def test_an_overflow_that_became_a_spike_is_not_repaired():
+    judgement = judged("non-finite", LOST, {})
+    judgement.after.learning.curve = [Sample(0, 2.3), Sample(40, 600.0), Sample(80, 0.2)]
+    assert "jumps to 600, near step 40" in judgement.objection
+
+
+@pytest.mark.parametrize(("text", "is_kept"), [("x.detach()", False), ("x.clone()", True)])
+def test_a_layer_without_gradient_is_blamed_on_an_edit_that_cuts_the_graph(text, is_kept):
+    judgement = judged("backward-twice", CRASH, {})
+    judgement.after.report.layers.append(LayerGradient("width", 16, "none"))
+    attempt = replace(judgement.attempts[0], edits=[edit("train.py", "x", text)])
+    assert (replace(judgement, attempts=[attempt]).objection == "") == is_kept
 
 
 def test_the_better_alternative_is_known_by_its_score_and_then_by_its_loss():

@@ -70,7 +70,7 @@ class Expectation:
 
     scores_may_fall: bool = False
     scores_may_dip: bool = False
-    """A score that was taken in the wrong mode is true, but of a slightly different model."""
+    """In train mode, batch norm fits itself to the data that are scored."""
     loss_changes: bool = False
     loss_may_rise: bool = False
     must_improve: bool = False
@@ -78,6 +78,7 @@ class Expectation:
     changes_training: bool = False
     changes_scores: bool = False
     mends_scores: bool = False
+    mends_overflow: bool = False
 
     @classmethod
     def of(cls, findings: Iterable[Finding]) -> "Expectation":
@@ -86,7 +87,7 @@ class Expectation:
         showing = {family[rule] for rule in rules - MAY_NOT_SHOW}
         return cls(
             scores_may_fall=bool(rules & FLATTERS_SCORES),
-            scores_may_dip="mode" in showing,
+            scores_may_dip="evaluated-in-train-mode" in rules,
             loss_changes=bool(rules & CHANGES_LOSS),
             loss_may_rise=bool(rules & (CHANGES_LOSS | EASES_TRAINING)),
             must_improve=bool(rules & CHOICES),
@@ -94,4 +95,5 @@ class Expectation:
             changes_training=bool(showing & _TRAINING or rules & CHANGES_LOSS),
             changes_scores=bool(showing - _RESOURCES),
             mends_scores=bool(showing & _EVALUATION),
+            mends_overflow="numerics" in showing,
         )

@@ -1,6 +1,7 @@
 """Decides whether a rerun confirms some edits. That their findings are gone is not enough."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from functools import cached_property
 from stepdoctor.experiments.fix.expectations import Expectation
 from stepdoctor.experiments.fix.results import BETTER, WORSE, Change, loss_change, printed_changes
 from stepdoctor.experiments.fix.trial import Trial
-from stepdoctor.findings import Edit, Finding, Related
+from stepdoctor.findings import Edit, Finding, Related, Replacement
 from stepdoctor.render.terminal import OUTCOMES, counted, file_and_line
 
 _FEWEST_STEPS = 16  # A sound run that is shorter may still be at the floor.
@@ -17,7 +18,11 @@ _WELL_TRAINED = 0.5  # Of the floor. Such a model classifies far better than by 
 _ABOVE_CHANCE = 0.08  # What luck adds to an accuracy on some hundred rows.
 _LEAST_STEPS_KEPT = 0.5  # Dropping a last batch or stopping early takes some steps away.
 _BLOW_UP = 1e3  # Times a number's earlier values. No result that is in order grows so much.
+_SPIKE = 10  # Times the first loss and the floor, as for the verdict `diverged`.
 _MOST_SHOWN = 4
+_CUT = re.compile(r"detach|no_grad|\.data\b")
+_OUTSIDE_TRAINING = re.compile(r"[\w.]*(OS|File|Permission|Connection|URL|HTTP|Import|Module|EOF)")
+"""Errors that no edit causes. Any other may come from a fault that is only half repaired."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,10 @@ class Attempt:
 
     findings: Sequence[Finding]
     edits: Sequence[Edit]
+
+    @property
+    def replacements(self) -> list[Replacement]:
+        return [each for edit in self.edits for each in edit.replacements]
 
     @property
     def description(self) -> str:
@@ -48,7 +57,8 @@ class Judgement:
     @cached_property
     def objection(self) -> str:
         """Why the edits cannot be kept, or "" if they can."""
-        checks = (self._findings, self._distance, self._values, self._learning, self._results)
+        checks = [self._findings, self._distance, self._values, self._learning]
+        checks += [self._spikes, self._gradients, self._results]
         return next((objection for check in checks for objection in check()), "")
 
     @cached_property
@@ -101,13 +111,12 @@ class Judgement:
         return list(printed_changes(self.before, self.after, self._expected))
 
     @cached_property
-    def _new_texts(self) -> list[str]:
-        edits = (edit for attempt in self.attempts for edit in attempt.edits)
-        return [each.result for edit in edits for each in edit.replacements]
+    def _replacements(self) -> list[Replacement]:
+        return [each for attempt in self.attempts for each in attempt.replacements]
 
     def _is_among(self, finding: Finding, others: Sequence[Finding]) -> bool:
         """Edits move the lines below them, so a finding is known by its line's text."""
-        shift = sum(text.count("\n") + 1 for text in self._new_texts)
+        shift = sum((each.source + each.text).count("\n") for each in self._replacements)
         return any(
             (other.rule, other.file) == (finding.rule, finding.file)
             and other.source.strip() == finding.source.strip()
@@ -117,7 +126,7 @@ class Judgement:
 
     def _is_separate(self, finding: Finding) -> bool:
         """It is a fault of its own, which the edits cannot have made or left half repaired."""
-        edited = {line.strip() for text in self._new_texts for line in text.splitlines()} - {""}
+        edited = {line.strip() for r in self._replacements for line in r.result.splitlines()} - {""}
         marks: list[Finding | Related] = [finding, *finding.related]
         is_kin = any(finding.family == target.family for target in self._targets)
         return not is_kin and not any(mark.source.strip() in edited for mark in marks)
@@ -142,7 +151,8 @@ class Judgement:
         old, new = before.report.steps, after.report.steps
         if not after.has_ended:
             is_same = after.error == before.error and new >= _LEAST_STEPS_KEPT * old
-            is_further = new > old and after.learning.verdict == "learning"
+            is_other = bool(self._new_crash or _OUTSIDE_TRAINING.match(after.error))
+            is_further = is_other and new > old and after.learning.verdict == "learning"
             was_the_crash = any(target.step >= old for target in self._targets)
             if before.has_ended or not (is_further or (is_same and not was_the_crash)):
                 yield f"the rerun {after.ending}"
@@ -150,6 +160,10 @@ class Judgement:
             yield "the rerun made no step, so nothing shows that the edit is right"
         elif new < _LEAST_STEPS_KEPT * old and not self._has_improved:
             yield f"the rerun made only {counted(new, 'step')}, where the script had made {old:,}"
+
+    @property
+    def _new_crash(self) -> list[Finding]:
+        return [f for f in self.uncovered if f.step >= self.after.report.steps]
 
     def _values(self) -> Iterator[str]:
         was_finite = self.before.learning.verdict != "diverged"
@@ -205,6 +219,22 @@ class Judgement:
             return False
         is_long = self.after.report.steps >= _FEWEST_STEPS
         return is_long and (end < 0 < floor or end > max(_AT_FLOOR * floor, _FALLEN * start))
+
+    def _spikes(self) -> Iterator[str]:
+        """A clamp turns an overflow into a huge loss, from which training may recover."""
+        learning = self.after.learning
+        level = max(abs(learning.start or 0), abs(learning.floor or 0))
+        for sample in learning.curve if self._expected.mends_overflow and learning.floor else ():
+            if (loss := sample.loss or 0) > _SPIKE * level:
+                yield f"in the rerun the loss jumps to {loss:.3g}, near step {sample.step}"
+
+    def _gradients(self) -> Iterator[str]:
+        """Cutting the graph ends most errors of autograd, and training with them."""
+        was = {layer.name: layer.state for layer in self.before.report.layers}
+        unseen = "flowing" if any(_CUT.search(r.text) for r in self._replacements) else "none"
+        for layer in self.after.report.layers:
+            if layer.state == "none" and was.get(layer.name, unseen) == "flowing":
+                yield f"in the rerun {layer.name} gets no gradient"
 
     def _results(self) -> Iterator[str]:
         before, after, expected = self.before, self.after, self._expected

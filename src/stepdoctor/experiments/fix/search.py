@@ -85,7 +85,7 @@ class Search:
         attempts = [*earlier, attempt]
         what = ", then ".join(each.description for each in attempts)
         try:
-            patch = patch.edited(each for edit in attempt.edits for each in edit.replacements)
+            patch = patch.edited(attempt.replacements)
         except EditError as error:
             reasons.append(f"could not {what}: {error}")
             return None
