@@ -2,16 +2,21 @@
 
 from stepdoctor.facts import ModuleInfo, Setting
 
-_POSITIONS = {
+POSITIONS = {
     **dict.fromkeys(("in_features", "in_channels", "input_size", "num_features"), 0),
-    **dict.fromkeys(("out_features", "out_channels"), 1),
-    "num_embeddings": 0,
+    **dict.fromkeys(("out_features", "out_channels", "embedding_dim", "hidden_size"), 1),
+    **dict.fromkeys(("num_embeddings", "normalized_shape", "embed_dim"), 0),
+    "num_channels": 1,
 }
 
 
-def size_setting(layer: ModuleInfo, argument: str, size: object, better: object) -> Setting | None:
+def size_setting(
+    layer: ModuleInfo | None, argument: str, size: object, better: object
+) -> Setting | None:
     """None unless the user's own line calls the layer's class."""
-    callee = layer.location.code.partition("(")[0] if layer.location else ""
-    if argument not in _POSITIONS or not (layer.is_builtin and callee.endswith(layer.kind)):
+    if layer is None:
         return None
-    return Setting("layer_size", (argument, _POSITIONS[argument]), size, better, layer.created_at)
+    callee = layer.location.code.partition("(")[0] if layer.location else ""
+    if argument not in POSITIONS or not (layer.is_builtin and callee.endswith(layer.kind)):
+        return None
+    return Setting("layer_size", (argument, POSITIONS[argument]), size, better, layer.created_at)

@@ -6,16 +6,24 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from stepdoctor.analysis.syntax import names_in
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+)
 from stepdoctor.facts import (
     Attribute,
     Crash,
     DeviceState,
+    Location,
     ModuleInfo,
     ParameterInfo,
     TracedTensor,
     ancestors,
 )
 from stepdoctor.rules.base import Diagnosis, RuleOutput
+from stepdoctor.rules.written import (
+    operand_at,
+)
 
 LOOKALIKES = ("dtype-mismatch", "shape-mismatch")
 """Rules that some of CUDA's wordings could set off."""
@@ -100,6 +108,25 @@ class MisplacedTensor:
         at = self.crash.location if self.device == "cpu" else None
         names = (name for name in ("device", "DEVICE", "dev") if at and at.definition(name))
         return next(names, f'"{self.wanted}"')
+
+    def moved(self, at: Location | None) -> list[Alternative]:
+        """The edit that moves an expression. The script may name its device only later."""
+        is_expression = at is not None and isinstance(at.node, ast.expr)
+        name = self.wanted_name
+        is_later = at and not at.scope and (named := at.definition(name)) and named.line > at.line
+        device = f'"{self.wanted}"' if is_later else name
+        return [Replace(at, f"$it.to({device})")] if is_expression else []
+
+    @property
+    def operand(self) -> Location | None:
+        """The expression for it in the failing line."""
+        call = self.crash.call
+        devices = [value.device for value in call.inputs] if call else []
+        return (
+            operand_at(call, devices.index(self.device))
+            if call and self.device in devices[:2]
+            else None
+        )
 
     def _begins(self, value: TracedTensor) -> bool:
         is_layers_output = self.device != "cpu" and any(s.parameter for s in value.inputs)

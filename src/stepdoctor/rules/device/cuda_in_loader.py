@@ -28,8 +28,15 @@ A small data set may live on the GPU, under a loader with no workers and no pinn
 import re
 
 from stepdoctor.analysis.syntax import statements_near
+from stepdoctor.editing import (
+    RemoveArgument,
+    part,
+)
 from stepdoctor.facts import Crash, Location
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    calls_named,
+)
 
 _PINNED = re.compile(r"cannot pin 'torch\.cuda")
 _FORKED = re.compile(r"(?s)DataLoader worker.*(re-initialize CUDA|CUDA error: initialization)")
@@ -55,6 +62,13 @@ class CudaInLoader(Rule):
             fix="keep the data set on the CPU and move each batch in the training loop, or remove "
             f"`{option}`",
             related=[(loader, "the loader"), (crash.location, "fails here")],
+            edits=[
+                [
+                    RemoveArgument(at, option)
+                    for at in calls_named(loader, "DataLoader")
+                    if part(at, option)
+                ]
+            ],
         )
 
 

@@ -34,12 +34,23 @@ from itertools import product
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import defined_at, rerun
-from stepdoctor.facts import Location, TracedTensor, ancestors
+from stepdoctor.editing import (
+    Change,
+    Insert,
+    SetArgument,
+    Unwrap,
+)
+from stepdoctor.facts import Location, TracedTensor, ancestors, ops
 from stepdoctor.rules.base import Diagnosis, Rule
 from stepdoctor.rules.device._misplaced import LOOKALIKES, MismatchHandler, MisplacedTensor
 from stepdoctor.rules.device._misplaced_source import origin_in_source
+from stepdoctor.rules.written import (
+    callee_of,
+)
 
 _LEAVES_THE_CARD = re.compile(r"\.cpu\(|\.to\(.cpu|\.type\(torch\.\w+Tensor")
+_TAKE_A_DEVICE = ops.group("zeros ones empty full eye arange linspace tensor as_tensor")
+"""Not the random ones, which would draw other numbers on another device."""
 _LAST_TRACED_STEP = 2
 """Up to here every call is traced, so `--trace-at` would tell no more."""
 
@@ -64,7 +75,12 @@ class DeviceMismatch(MismatchHandler, Rule):
         sliced = next((at for at in slices if loop and loop_around(at) is loop), None)
         is_looped = location is not None and isinstance(location.statement, ast.For)
         label, related, move_it = f"on {misplaced.device} from here", [], f"`.to({device})`"
+        # A leaf that is moved is no leaf any more, and a `for` has no expression to move.
+        edits = misplaced.moved(
+            location if callee_of(location) and not (origin and origin.parameter) else None
+        )
         if misplaced.device != "cpu":
+            edits = []
             message = f"tensors on two cards meet: {misplaced.device} and {misplaced.wanted}"
             fix = f"move it with {move_it} first, or take its device from the tensor that it meets"
         elif is_looped or (origin and origin.loader) or sliced:
@@ -73,9 +89,11 @@ class DeviceMismatch(MismatchHandler, Rule):
             message = "part of the batch is never moved to the GPU"
             label = "leaves a tensor on the CPU"
             fix = f"move every tensor of the batch, as in `{name} = {name}.to({device})`"
+            edits = [_after_delivery(f"{name} = {name}.to({device})", location)]
         elif _LEAVES_THE_CARD.search(code):
             message = "a tensor that was copied to the CPU meets one on the GPU"
             fix = f"leave it on the GPU, or bring both to one device with `.cpu()` or {move_it}"
+            edits = [Unwrap(location)] if callee_of(location) == "cpu" else []
         elif re.search(r"\bload\w*\(", code) and "from_numpy" not in code:
             message = "a tensor that was loaded to the CPU meets one on the GPU"
             fix = f"load it with `map_location={device}`, or move it with {move_it}"
@@ -84,6 +102,8 @@ class DeviceMismatch(MismatchHandler, Rule):
             scope = location.scope if location else None
             if (origin and origin.callers) or (scope and scope.name == "forward"):
                 device = next(_devices_of_arguments(misplaced), device)
+            if callee_of(location) in _TAKE_A_DEVICE and code.startswith("torch."):
+                edits = [SetArgument(location, "device", device)]
             fix = f"make it with `device={device}`, or move it with `.to({device})`"
         return Diagnosis(
             "error",
@@ -93,7 +113,13 @@ class DeviceMismatch(MismatchHandler, Rule):
             evidence=[doubt],
             fix=fix,
             related=related,
+            edits=[*edits, *misplaced.moved(misplaced.operand)],
         )
+
+
+def _after_delivery(code: str, at: Location | None) -> Change:
+    is_loop = at is not None and isinstance(at.statement, ast.For)
+    return Insert(code, first_in=at) if is_loop else Insert(code, after=at)
 
 
 def _name(misplaced: MisplacedTensor) -> str:

@@ -27,9 +27,17 @@ None: it speaks only after a crash.
 import re
 
 from stepdoctor.analysis.syntax import statements_near
+from stepdoctor.editing import (
+    SetArgument,
+)
 from stepdoctor.facts import Crash, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.device._misplaced import LOOKALIKES
+from stepdoctor.rules.written import (
+    callee_of,
+    calls_named,
+    is_inside,
+)
 
 _LENGTHS = re.compile(r"'lengths' argument should be a 1D CPU int64 tensor, but got 1D \w+:\d")
 _GENERATOR = re.compile(r"Expected a '(\w+)' device type for generator but found '(\w+)'")
@@ -50,6 +58,9 @@ class HostOnlyArgument(Rule):
                 label="puts the lengths on the GPU" if is_moved else "needs them on the CPU",
                 evidence=["torch reads them on the host, wherever the sequences are"],
                 fix="leave `lengths` on the CPU, or pass `lengths.cpu()`",
+                edits=[SetArgument(crash.location, "lengths", "$it.cpu()", 1)]
+                if callee_of(crash.location) == "pack_padded_sequence"
+                else [],
                 related=[(crash.location, "fails here")],
             )
         elif clash := _GENERATOR.search(crash.message):
@@ -65,5 +76,10 @@ class HostOnlyArgument(Rule):
                 evidence=["a generator serves only the kind of device that it was made for"],
                 fix=f'pass `generator=torch.Generator("{clash[1]}")`'
                 + (" to the loader, or set no default device" if is_default else ""),
+                edits=[
+                    SetArgument(at, "device", f'"{clash[1]}"', 0)
+                    for at in calls_named(cause, "Generator")
+                    if is_inside(at, cause)
+                ],
                 related=[(crash.location, "fails here")],
             )

@@ -28,6 +28,7 @@ A 0-dim tensor on the CPU mixes with any device, and so is quiet.
 
 from stepdoctor.analysis.syntax import assigned_by
 from stepdoctor.analysis.wording import defined_at
+from stepdoctor.editing import Alternative, Replace, part
 from stepdoctor.facts import Location, ParameterInfo
 from stepdoctor.rules.base import Diagnosis, Rule
 from stepdoctor.rules.device._misplaced import LOOKALIKES, MismatchHandler, MisplacedTensor
@@ -39,20 +40,24 @@ class LeftOutOfMove(MismatchHandler, Rule):
 
     def diagnose(self, misplaced: MisplacedTensor) -> Diagnosis | None:
         parameter, device = misplaced.parameter, misplaced.device
-        if parameter and (part := misplaced.unregistered):
-            name = part.attribute.partition("[")[0]
-            kind = "Parameter" if isinstance(part, ParameterInfo) else "Module"
-            proper = f"nn.{kind}{'Dict' if 'dict' in part.container.lower() else 'List'}"
+        if parameter and (held := misplaced.unregistered):
+            name = held.attribute.partition("[")[0]
+            kind = "Parameter" if isinstance(held, ParameterInfo) else "Module"
+            proper = f"nn.{kind}{'Dict' if 'dict' in held.container.lower() else 'List'}"
             unlisted = "is not among the model's parameters, so no optimizer gets it either"
+            assignment = _assignment_to(name, held.location)
+            items = part(assignment, "value")
+            code = f"{proper}()" if items and items.code in ("[]", "{}") else f"{proper}($it)"
             return Diagnosis(
                 "error",
-                _assignment_to(name, part.location) or part.location,
-                message=f"`{name}` is a plain {part.container}, so moving the model left what it "
+                assignment or held.location,
+                message=f"`{name}` is a plain {held.container}, so moving the model left what it "
                 f"holds on {device}",
                 label="not registered",
                 evidence=[f"{parameter.name} {unlisted}"],
                 fix=f"make `{name}` an `{proper}`",
-                related=[(part.location, "built here")],
+                related=[(held.location, "built here")],
+                edits=[Replace(items, code)],
             )
         if parameter or not (attribute := misplaced.attribute):
             return None
@@ -62,10 +67,17 @@ class LeftOutOfMove(MismatchHandler, Rule):
         location = _assignment_to(name, made or misplaced.crash.location) or made
         owner = attribute.module.name if location and not location.scope else "self"
         fix = f'register it, with `{owner}.register_buffer("{name}", ...)`'
+        node = location.statement if location and location.target().endswith(f".{name}") else None
+        statement = location.of(node) if location and node else None
+        edits: list[Alternative] = [
+            Replace(statement, f'{owner}.register_buffer("{name}", $value)')
+        ]
         if attribute.variable.requires_grad:
             fix = "make it an `nn.Parameter`"
+            edits = [Replace(part(statement, "value"), "nn.Parameter($it)")]
         if location and location.scope and location.scope.name != "__init__":
             fix = f"make it with `device={misplaced.wanted_name}`, or {fix} in `__init__`"
+            edits = misplaced.moved(part(statement, "value"))
         return Diagnosis(
             "error",
             location,
@@ -74,6 +86,7 @@ class LeftOutOfMove(MismatchHandler, Rule):
             evidence=["a module's `to` moves only its parameters and buffers"],
             fix=fix,
             related=[(made, "made here")],
+            edits=edits,
         )
 
 

@@ -27,9 +27,17 @@ None: it speaks only after a crash.
 
 import re
 
+from stepdoctor.analysis.model_calls import model_call
+from stepdoctor.editing import (
+    Insert,
+    Unwrap,
+)
 from stepdoctor.facts import innermost, outermost
 from stepdoctor.rules.base import Diagnosis, Rule
 from stepdoctor.rules.device._misplaced import LOOKALIKES, MismatchHandler, MisplacedTensor
+from stepdoctor.rules.written import (
+    callee_of,
+)
 
 
 class ModelNotMoved(MismatchHandler, Rule):
@@ -44,7 +52,14 @@ class ModelNotMoved(MismatchHandler, Rule):
         part = [parameter.module, *(module for module in ancestry if module not in moves)][-1]
         earlier = next((moves[module] for module in ancestry if module in moves), None)
         location, label = outermost(part.created_at), f"built on {device}"
+        edits = misplaced.moved(location if callee_of(location) else None)
+        call = misplaced.crash.call
+        again = Insert(
+            f"$callee.to({misplaced.wanted_name})", before=model_call(call) if call else None
+        )
         if last and last.device == device:
+            is_for_saving = location and ".state_dict()" in location.text
+            edits = [Unwrap(location if is_for_saving else None), again]
             moved = [module for module in ancestry if moves.get(module) == last][-1]
             location, label = last.location, f"moves it to {device}"
             message = (
@@ -52,12 +67,14 @@ class ModelNotMoved(MismatchHandler, Rule):
             )
             fix = f"move it back with {move_it}; to save it, `state_dict()` needs no move"
         elif last:
+            edits = [again]
             location, label = innermost(parameter.created_at), f"on {device} from here"
             message = f"`{parameter.name}` was replaced after its model had been moved"
             fix = f"move the model with {move_it} afterwards"
             if parameter.module.loaded or (location and re.search(r"\bload", location.code)):
                 fix = f"load it with `map_location`, or {fix}"
         elif part.created_in:
+            edits = []  # Moved, it would still not be trained.
             location, label = part.location, "built anew in every call"
             message = f"a `{part.kind}` is built in `forward`, and so on {device}"
             fix = "build it in `__init__`, so that it is moved and trained with the model"
@@ -74,5 +91,6 @@ class ModelNotMoved(MismatchHandler, Rule):
             label=label,
             evidence=[f"{parameter.name} is on {device}"],
             fix=fix,
+            edits=edits,
             related=[(earlier.location if earlier else None, "the model is moved here")],
         )

@@ -30,6 +30,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from stepdoctor.analysis.syntax import names_in
+from stepdoctor.editing import (
+    Assign,
+    Change,
+)
 from stepdoctor.facts import Location, Trace, TracedTensor
 from stepdoctor.rules.base import Diagnosis, Rule
 from stepdoctor.rules.device._misplaced import LOOKALIKES, MismatchHandler, MisplacedTensor
@@ -69,6 +73,7 @@ class MoveDropped(MismatchHandler, Rule):
             label="returns a copy, which is dropped",
             evidence=["a tensor's `to` and `cuda` are not in-place, unlike a module's"],
             fix=f"assign the result: `{name} = {statement}`",
+            edits=[[_assigned(at) for at in _with_neighbours(location)]],
         )
 
 
@@ -90,3 +95,24 @@ def _in_source(misplaced: MisplacedTensor) -> Iterator[Location]:
             for name in names_in(_moved_by(location.statement)):
                 if name in there and (there[name].is_operand or name in used):
                     yield location
+
+
+def _with_neighbours(move: Location) -> Iterator[Location]:
+    """The inputs and the labels are usually moved on neighbouring lines."""
+    moves = {at.line: at for at in move.nearby(lambda node: _moved_by(node) is not None)}
+    line = move.line
+    while line in moves:
+        yield moves[line]
+        line = moves[line].end_line + 1
+
+
+def _assigned(move: Location) -> Change | None:
+    match move.statement:
+        case ast.Expr(ast.Tuple(calls)):
+            moved = [_moved_by(ast.Expr(call)) for call in calls]
+            return (
+                Assign(move, ", ".join(ast.unparse(m) for m in moved if m)) if all(moved) else None
+            )
+        case ast.Expr(ast.Call() as call):
+            return Assign(move.of(call))
+    return None

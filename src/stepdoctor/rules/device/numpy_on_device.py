@@ -32,9 +32,16 @@ None: it speaks only after a crash.
 import ast
 import re
 
-from stepdoctor.analysis.syntax import names_in, store_into
+from stepdoctor.analysis.syntax import names_in, store_into, stored_in
+from stepdoctor.editing import (
+    Replace,
+)
 from stepdoctor.facts import Crash
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    expressions,
+    is_inside,
+)
 
 _MESSAGE = re.compile(r"can't convert (\w+:\d+) device type tensor to numpy")
 
@@ -56,6 +63,7 @@ class NumpyOnDevice(Rule):
             if (variable := scope.variables.get(name)) and variable.device == device
         ]
         is_explicit = location is not None and location.code.endswith(".numpy()")
+        edit = Replace(location if is_explicit else None, "$input.detach().cpu().numpy()")
         if mentioned and location:
             name, variable = max(mentioned, key=lambda pair: pair[1].is_operand)
             made = variable.value.location if variable.value else None
@@ -67,9 +75,15 @@ class NumpyOnDevice(Rule):
             store = is_kept and (store_into(word, near, made) or store_into(name, near, made))
             if store:
                 subject, location, label = f"what `{name}` holds", store, "stores a GPU tensor"
-                fix = f"store `{'.detach().cpu()' if variable.shape else '.item()'}` of it instead"
+                how = ".detach().cpu()" if variable.shape else ".item()"
+                fix, stored = f"store `{how}` of it instead", stored_in(store.statement)
+                edit = Replace(store.of(stored[1]) if stored else None, f"$it{how}")
             elif not is_explicit:
                 subject, fix = f"`{name}`", f"pass `{name}.detach().cpu().numpy()`"
+                uses = expressions(location, lambda node: ast.unparse(node) == name)
+                edit = Replace(
+                    next((at for at in uses if is_inside(at, location)), None), "$it.detach().cpu()"
+                )
         yield Diagnosis(
             "error",
             location,
@@ -77,6 +91,7 @@ class NumpyOnDevice(Rule):
             label=label,
             evidence=["NumPy reads only the CPU's memory, and torch never copies there unasked"],
             fix=fix,
+            edits=[edit],
             related=[(made, "made here"), (crash.location, "converted here")],
             affects=[made, location and location.statement],
         )

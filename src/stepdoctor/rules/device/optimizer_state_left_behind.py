@@ -27,6 +27,7 @@ Run with `--gpu t4`.
 The step counters that Adam keeps on the CPU belong there, and are not blamed.
 """
 
+from stepdoctor.editing import Change, Code, Insert, Move, variable
 from stepdoctor.facts import Crash
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.device._misplaced import LOOKALIKES
@@ -41,7 +42,13 @@ class OptimizerStateLeftBehind(Rule):
             return
         optimizer, loaded, moved = state.optimizer, state.loaded, state.moved
         name, moved_at = optimizer.name, moved.location if moved else None
+        reload = Code(
+            "$optimizer.load_state_dict($optimizer.state_dict())",
+            optimizer=variable(optimizer.created_at),
+        )
+        edits: list[Change] = [Insert(reload, after=moved_at)]
         if loaded and moved and loaded.order < moved.order:
+            edits.insert(0, Move(moved_at, before=loaded.location))
             location, label = loaded.location, "loaded before the model is moved"
             fix = f"move the model to its device first, and then call `{name}.load_state_dict`"
         elif moved and not optimizer.steps:
@@ -59,5 +66,6 @@ class OptimizerStateLeftBehind(Rule):
             label=label,
             evidence=[f"{entry} does not follow its parameter to another device"],
             fix=fix,
+            edits=edits,
             related=[(moved_at, "the model is moved here"), (crash.location, "fails here")],
         )

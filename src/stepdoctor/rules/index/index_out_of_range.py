@@ -25,29 +25,41 @@ A label equal to `ignore_index` is legal, and quiet.
 """
 
 import re
-from dataclasses import dataclass
 
-from stepdoctor.analysis.calls import applies_parameters, as_list, first_input
+from stepdoctor.analysis.calls import as_list, first_input
 from stepdoctor.analysis.layer_sizes import size_setting
 from stepdoctor.analysis.wording import is_layers_own, location_of, made_at, value_range
-from stepdoctor.facts import Crash, Location, Setting, TracedTensor, ancestors, ops, source_of
+from stepdoctor.editing import (
+    Change,
+    Replace,
+)
+from stepdoctor.facts import (
+    Crash,
+    TracedTensor,
+    ancestors,
+    ops,
+    source_of,
+)
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.index._lookups import (
+    Lookup,
+    has_spare_row,
+    larger,
+    longer_table,
+    lookups_of,
+    size_setter,
+    sized_layer,
+)
+from stepdoctor.rules.written import (
+    operand_at,
+    set_option,
+)
 
 _MESSAGE = re.compile(
     r"out of (range|bounds)|must be (smaller than|non-negative)|not in range|Class values"
 )
 _SIZES = re.compile(r"tensor a \((\d+)\) must match .*tensor b \((\d+)\)")
 _UNLABELLED = 255  # What segmentation data sets give a pixel that has no class.
-
-
-@dataclass
-class _Lookup:
-    index: TracedTensor
-    size: int
-    table: TracedTensor | None
-    noun: str
-    unit: str
-    lowest: int = 0
 
 
 class IndexOutOfRange(Rule):
@@ -57,7 +69,7 @@ class IndexOutOfRange(Rule):
         if crash.call is None:
             return
         if _MESSAGE.search(crash.message):
-            for lookup in _lookups(crash.call):
+            for lookup in lookups_of(crash.call):
                 if (bad := _bad_index(lookup, crash)) is not None:
                     yield _diagnose(lookup, bad, crash)
                     return
@@ -65,31 +77,7 @@ class IndexOutOfRange(Rule):
             yield from _table_too_short(crash.call, crash, *sorted(map(int, sizes.groups())))
 
 
-def _lookups(call: TracedTensor) -> list[_Lookup]:
-    first, op = call.operand("input"), call.op
-    if first is None:
-        return []
-    if op in ops.EMBEDDINGS and (table := call.operand("weight")) and table.shape:
-        return [_Lookup(first, table.shape[0], table, "index", "rows in the embedding")]
-    if op in ops.CLASS_LOSSES and (labels := call.operand("target")) and first.shape:
-        classes = first.shape[min(1, len(first.shape) - 1)]
-        return [_Lookup(labels, classes, first, "label", "classes")]
-    if op == "one_hot":
-        return [_Lookup(first, call.arg("num_classes", -1), None, "label", "classes")]
-    index, dim = call.arg("index"), call.arg("dim")
-    if op in ops.INDEX_ALONG_DIM and isinstance(index, TracedTensor) and isinstance(dim, int):
-        return [_Lookup(index, first.shape[dim], first, "index", f"entries in dim {dim}")]
-    if op in ("getitem", "setitem"):
-        parts = [part for part in as_list(index) if part is not None]
-        return [
-            _Lookup(part, size, first, "index", f"entries in dim {dim}", -size)
-            for dim, (part, size) in enumerate(zip(parts, first.shape, strict=False))
-            if isinstance(part, TracedTensor) and part.dtype != "bool" and ... not in parts[:dim]
-        ]
-    return []
-
-
-def _bad_index(lookup: _Lookup, crash: Crash) -> int | None:
+def _bad_index(lookup: Lookup, crash: Crash) -> int | None:
     if stated := re.search(r"(?:Target|[Ii]ndex|label) (-?\d+) is out of", crash.message):
         return int(stated[1]) if not lookup.lowest <= int(stated[1]) < lookup.size else None
     low, high = lookup.index.min, lookup.index.max
@@ -98,22 +86,12 @@ def _bad_index(lookup: _Lookup, crash: Crash) -> int | None:
     return int(high) if high >= lookup.size > 0 else int(low) if low < lookup.lowest else None
 
 
-def _size_setter(table: TracedTensor) -> tuple[Location | None, str]:
-    """The line that built the layer or tensor whose size is the limit."""
-    if table.parameter:
-        return table.parameter.location, table.parameter.name
-    is_output = table.requires_grad or table.callers
-    layer = next(filter(applies_parameters, ancestors(table)), None) if is_output else None
-    if layer and (parameter := next((v.parameter for v in layer.inputs if v.parameter), None)):
-        return location_of(parameter.module, parameter), (parameter.module or parameter).name
-    return made_at(table), "it"
-
-
-def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
+def _diagnose(lookup: Lookup, bad: int, crash: Crash) -> Diagnosis:
     size, noun, source = lookup.size, lookup.noun, source_of(lookup.index)
-    set_at, owner = _size_setter(lookup.table) if lookup.table else (crash.location, "num_classes")
+    set_at, owner = size_setter(lookup.table) if lookup.table else (crash.location, "num_classes")
     sets_size = f"sets the size to {size}"
     location, label = set_at or crash.location, sets_size
+    edit: Change | None = None
     if noun == "label" and (bad < 0 or bad == _UNLABELLED):
         criterion = crash.call.module if crash.call and is_layers_own(crash.call) else None
         location, label = location_of(criterion, crash), f"gets the label {bad}"
@@ -123,8 +101,13 @@ def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
             else "255 usually marks pixels without a label: pass `ignore_index=255`, or map it to"
             " a class"
         )
+        # Labels of -1 and 1, or of 0 and 255, are two classes; and some are just one too low.
+        is_extra = size > 2 and (lookup.index.max or 0) >= size - 1
+        edit = set_option(crash.call, "ignore_index", str(bad)) if is_extra and crash.call else None
     elif bad < 0:
         fix = f"give padding an id from 0 to {size - 1}"
+        if bad == -1 and crash.call and crash.call.op in ops.EMBEDDINGS and has_spare_row(lookup):
+            edit = Replace(operand_at(crash.call, 0), f"$it.masked_fill($it == -1, {size - 1})")
     elif source.op == "arange":
         fix = f"give {owner} at least {bad + 1} positions, or cut sequences to length {size}"
     elif lookup.index.min == 1 and bad == size:
@@ -134,6 +117,9 @@ def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
             f"give {owner} a size of at least {bad + 1}: the largest {noun} plus one, not"
             " the count of distinct ones"
         )
+    is_too_small = fix.startswith(f"give {owner} a")
+    if is_too_small or "count from 1" in fix:
+        edit = larger(lookup, bad, crash)
     return Diagnosis(
         "error",
         location,
@@ -148,20 +134,9 @@ def _diagnose(lookup: _Lookup, bad: int, crash: Crash) -> Diagnosis:
             (made_at(source), f"the {noun} comes from here"),
             (crash.location, "fails here"),
         ],
-        setting=_size_setting(lookup) if fix.startswith(f"give {owner} a") else None,
+        setting=size_setting(*sized_layer(lookup), size, None) if is_too_small else None,
+        edits=[edit],
     )
-
-
-def _size_setting(lookup: _Lookup) -> Setting | None:
-    """One batch does not show the largest index, so no better size is known."""
-    values = ancestors(lookup.table) if lookup.table else ()
-    layers = (v.parameter.module for v in values if v.parameter and v.parameter.module)
-    set_at = _size_setter(lookup.table)[0] if lookup.table else None
-    layer = max((m for m in layers if m.location == set_at), key=lambda m: m.serial, default=None)
-    if layer is None:
-        return None
-    argument = {"Linear": "out_features", "Embedding": "num_embeddings"}.get(layer.kind)
-    return size_setting(layer, argument or "out_channels", lookup.size, None)
 
 
 def _table_too_short(call: TracedTensor, crash: Crash, have: int, need: int) -> RuleOutput:
@@ -182,6 +157,7 @@ def _table_too_short(call: TracedTensor, crash: Crash, have: int, need: int) -> 
                 evidence=[f"slicing the table, of shape {table.shape}, gave only {have} positions"],
                 fix=f"give the table at least {need} positions, or cut sequences to length {have}",
                 related=[(crash.location, "fails here")],
+                edits=[longer_table(table, origin, have, need)],
             )
             return
 

@@ -6,6 +6,9 @@ from stepdoctor.analysis.axes import follow
 from stepdoctor.analysis.wording import written_at
 from stepdoctor.facts import TracedTensor, ancestors, consumers, graph_of, ops, source_of
 from stepdoctor.rules.base import Diagnosis
+from stepdoctor.rules.written import (
+    set_dim,
+)
 
 _PRODUCTS = ops.group("matmul bmm mm einsum")
 _MOVES = ops.RESHAPES | ops.PERMUTES | ops.COPIES | ops.DROPOUTS | ops.group("squeeze unsqueeze")
@@ -52,6 +55,7 @@ def summed_along_another_dim(loss: TracedTensor) -> Iterator[Diagnosis]:
                     fix=f"pass `dim={summed}`, the dimension of the keys",
                     related=[(product.location, f"sums over size {size}")],
                     affects=[softmax],
+                    edits=[set_dim(softmax, summed)],
                 )
                 return
 

@@ -35,8 +35,12 @@ import math
 import re
 from dataclasses import replace
 
-from stepdoctor.analysis.calls import in_order
+from stepdoctor.analysis.calls import applies_parameters, in_order
 from stepdoctor.analysis.wording import quoted
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+)
 from stepdoctor.facts import (
     RunSummary,
     TracedLoss,
@@ -48,6 +52,10 @@ from stepdoctor.facts import (
 )
 from stepdoctor.findings import Severity
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    operand_at,
+    result_at,
+)
 
 _ARITHMETIC = ops.group("add sub mul div where minimum maximum")
 _ELEMENTWISE = _ARITHMETIC | (ops.LOSSES - ops.CLASS_LOSSES - {"ctc_loss"})
@@ -56,6 +64,7 @@ _LAYOUT = ops.REARRANGES - ops.group("float to detach clone")
 _RESHAPING = ops.RESHAPES | ops.group("squeeze unsqueeze getitem")
 _MATRIX_WORK = _LAYOUT | ops.SOFTMAXES | ops.group("matmul triu tril masked_fill diag linear")
 _RANKINGS = ops.group("relu clamp clamp_min sigmoid log_sigmoid softplus tanh exp")
+_OUTPUT_ACTIVATIONS = ops.group("sigmoid tanh relu softplus")
 _SUMS = ops.group("add sub rsub")
 _STEPS = 3  # To wait for the two lengths to differ. A run's first steps are all traced.
 
@@ -209,4 +218,19 @@ def _diagnose(value: TracedTensor, pair: _Pair, severity: Severity) -> Diagnosis
         evidence=[f"{written[0]} has shape {first}", f"{written[1]} has shape {second}"],
         fix=f"give both one shape: squeeze the extra dimension of {written[longer]}",
         related=[(source_of(pair[longer]).location, f"has shape {pair[longer].shape}")],
+        edits=_edits(value, pair, longer),
     )
+
+
+def _edits(call: TracedTensor, pair: _Pair, longer: int) -> list[Alternative]:
+    """Either side may be the odd one. Squeezed where it is made, an evaluation gets it too."""
+    column, other = pair[longer], pair[1 - longer].shape
+    for dim, size in enumerate(column.shape):
+        if size == 1 and column.shape[:dim] + column.shape[dim + 1 :] == other:
+            is_output = applies_parameters(source_of(column, _OUTPUT_ACTIVATIONS))
+            return [
+                Replace(result_at(column) if is_output else None, f"$it.squeeze({dim})"),
+                Replace(operand_at(call, longer), f"$it.squeeze({dim})"),
+                Replace(operand_at(call, 1 - longer), f"$it.unsqueeze({dim})"),
+            ]
+    return []

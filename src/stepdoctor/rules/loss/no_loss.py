@@ -28,12 +28,22 @@ The error says only that there is no loss, at the call that starts the training.
 None: it speaks only after a crash.
 """
 
+import ast
 import re
 
 from stepdoctor.analysis.text import ReadsText
+from stepdoctor.editing import (
+    Change,
+    Repair,
+    Replace,
+    part,
+)
 from stepdoctor.facts import Crash, Location, LoopHandedOver, Setting, innermost
 from stepdoctor.facts.keys import key_written, passed
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    expressions,
+)
 
 _NO_LOSS = re.compile(r"did not return a loss|unexpected keyword argument 'labels'")
 _LIKE_LABELS = re.compile(r"label|target|class|categ|sentiment|tag|score|rating|answer|^y$", re.I)
@@ -62,6 +72,7 @@ class NoLoss(ReadsText, Rule):
                 else 'give `forward` an argument `labels`, and return the loss as `{"loss": ...}`',
                 related=[(crash.location, "needs a loss")],
                 setting=Setting("head") if loop.is_backbone else None,
+                edits=[_with_head(loop)] if loop.is_backbone else [],
             )
         elif "label" not in crash.message.rpartition("received are")[2]:
             yield self._no_labels(loop, crash)
@@ -91,4 +102,23 @@ class NoLoss(ReadsText, Rule):
             related=[(crash.location, "needs a loss")],
             subjects=[each.tokenizer for each in self.encodings[-1:]],
             setting=Setting("token_labels") if loop.predicts_tokens else None,
+            edits=[_renamed(column, wanted, place)] if column in likely else [],
         )
+
+
+def _with_head(loop: LoopHandedOver) -> Change:
+    """Labels for each token suit several heads, and fail in the one for a whole text."""
+    at = loop.model.location
+    task = "QuestionAnswering" if "start_positions" in loop.columns else "SequenceClassification"
+    built = part(at, "receiver")
+    name = built.code.rpartition(".")[2] if built else ""
+    family = name if name == "AutoModel" else name.removesuffix("Model")
+    is_class = name in ("AutoModel", loop.model.kind)
+    return Replace(built if is_class else None, f"transformers.{family}For{task}")
+
+
+def _renamed(column: str, wanted: str, near: Location | None) -> Change | None:
+    """Every mention of the key, so that the script's own reads of it keep working."""
+    keys = expressions(near, lambda node: isinstance(node, ast.Constant) and node.value == column)
+    changes = [Replace(key, f'"{wanted}"') for key in keys]
+    return Repair(f"name the column `{wanted}`", *changes) if changes else None

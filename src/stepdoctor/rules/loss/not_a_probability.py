@@ -24,8 +24,12 @@ None: torch itself refuses the call. A NaN fails the same check, and is traced t
 
 from stepdoctor.analysis.calls import applies_parameters
 from stepdoctor.analysis.wording import called, quoted, value_range, written_at
-from stepdoctor.facts import Crash, source_of
+from stepdoctor.editing import Alternative, Replace, SetCallee
+from stepdoctor.facts import Crash, TracedTensor, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import call_at, operand_at, result_at, set_operation
+
+_TO_UNIT_RANGE: dict[object, str] = {(-1, 1): "($it + 1) / 2", (0, 255): "$it / 255"}
 
 
 class NotAProbability(Rule):
@@ -61,5 +65,23 @@ class NotAProbability(Rule):
                 evidence=[f"{quoted(call, position, 'it')} runs {value_range(given)}"],
                 fix=fix,
                 related=[(call.location, "fails here"), (written_at(source), "made here")],
+                edits=_edits(call, given, role, source),
             )
             return
+
+
+def _edits(
+    call: TracedTensor, given: TracedTensor, role: str, source: TracedTensor
+) -> list[Alternative]:
+    if role == "target":
+        code = _TO_UNIT_RANGE.get((given.min, given.max), "")
+        return [Replace(at, code) for at in (result_at(source), operand_at(call, 1)) if code]
+    if applies_parameters(source):
+        return [
+            set_operation(call, "binary_cross_entropy_with_logits", "BCEWithLogitsLoss"),
+            Replace(result_at(source), "$it.sigmoid()"),
+        ]
+    at, are_chances = call_at(source), (source_of(v).op == "sigmoid" for v in source.inputs)
+    if source.op == "sum" and all(are_chances):
+        return [Replace(at, "1 - (1 - $input).prod($rest)"), SetCallee(at, "mean")]
+    return []

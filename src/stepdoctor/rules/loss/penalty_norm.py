@@ -27,8 +27,10 @@ An eikonal loss, where the network gives one value for each point and the norm i
 quiet.
 """
 
+from stepdoctor.editing import Change, Replace
 from stepdoctor.facts import TracedLoss, TracedTensor, graph_of, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import call_at
 
 _BEFORE_NORM = ops.REARRANGES | ops.group("pow square mul add")
 
@@ -57,6 +59,7 @@ class PenaltyNorm(Rule):
                     fix="flatten first, `.flatten(1).norm(dim=1)`; or use"
                     " `stepdoctor.losses.gradient_penalty`",
                     related=[(gradient.location, "the critic's gradient")],
+                    edits=[_per_sample(norm)] if norm.inputs[0].shape[:1] == (samples,) else [],
                 )
 
 
@@ -67,3 +70,10 @@ def _norm_behind(length: TracedTensor) -> TracedTensor | None:
     is_root = length.op == "sqrt" or (length.op == "pow" and length.arg("exponent") == 0.5)
     total = source_of(length.inputs[0], ops.group("add clamp")) if is_root else length
     return total if is_root and total.op == "sum" else None
+
+
+def _per_sample(norm: TracedTensor) -> Change | None:
+    if norm.op == "sum":
+        return Replace(call_at(norm), "$input.flatten(1).sum(1)")
+    order = norm.arg("p") or norm.arg("ord") or norm.arg("other") or 2
+    return Replace(call_at(norm), "$input.flatten(1).norm(dim=1)") if order in (2, "fro") else None

@@ -30,23 +30,33 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 
-from stepdoctor.analysis.loss_terms import terms_of
+from stepdoctor.analysis.loss_terms import Term, terms_of
 from stepdoctor.analysis.wording import number
+from stepdoctor.editing import (
+    Change,
+    Replace,
+    Unwrap,
+)
 from stepdoctor.facts import (
     Backward,
     Location,
     RunSummary,
     TracedBackward,
+    TracedTensor,
     graph_of,
     ops,
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    call_at,
+)
 
 _POINTS = 32  # Of a curve, so that its memory stays bounded.
 _LEAST_CALLS = 40  # Any loss may fall fast at first.
 _GROWTH, _LEAST_SCALE = 5, 4  # Likelihoods and rewards seldom get so far below their start.
 _UNSLOWED = 0.9  # Of the steepest earlier drop. A loss that has a bound levels off.
+_PICKS = ops.REARRANGES | {"gather"}
 _SIGNED = ops.REARRANGES | {"neg"}
 
 
@@ -128,4 +138,30 @@ def _diagnose(curve: _Curve, quarters: list[float]) -> Diagnosis:
         related=[(backward.location, "minimised here")],
         step=backward.step,
         subjects=reached,
+        edits=[_hinge(root) or _other_sign(root, terms)] if root else [],
     )
+
+
+def _hinge(root: TracedTensor) -> Change | None:
+    """For the mean of a margin plus one score less another."""
+    for mean in (value for value in graph_of(root) if value.op in ("mean", "sum")):
+        terms, sums = terms_of(mean.inputs[0]) if mean.numel == 1 else ([], [])
+        signs = {term.sign for term in terms if term.value.requires_grad}
+        has_margin = any(len(each.inputs) == 1 for each in sums)
+        if mean.inputs[0] in sums and mean.inputs[0].numel > 1 and has_margin and len(signs) == 2:
+            return Replace(call_at(mean), f"torch.relu($input).{mean.op}($rest)")
+    return None
+
+
+def _other_sign(root: TracedTensor, terms: list[Term]) -> Change | None:
+    """For a loss of torch's that is subtracted, or a log-probability that is not."""
+    trained = [term for term in terms if term.value.requires_grad]
+    for term in (each for each in trained if each.value.op in ops.LOSSES and each.sign < 0):
+        if term.joined_by and term.joined_by.op == "sub":
+            joint = call_at(term.joined_by)
+            return Replace(joint if joint and joint.is_operator else None, "$0 + $1")
+        if minus := next((v for v in graph_of(root) if v.op == "neg"), None):
+            return Unwrap(call_at(minus))
+    logs = [source_of(term.value, _PICKS).op for term in trained if term.sign > 0]
+    is_likelihood = len(logs) == len(trained) and set(logs) <= {"log", "log_softmax", "log_sigmoid"}
+    return Replace(call_at(root), "-$it") if is_likelihood else None

@@ -32,14 +32,38 @@ to pick out entries or beside a `logsumexp`, and a scaled sigmoid or cosine that
 gets a note, if the loss also has a cross-entropy of the same scores.
 """
 
+import ast
+from collections.abc import Iterator
 from dataclasses import replace
 
 from stepdoctor.analysis.calls import applies_parameters
 from stepdoctor.analysis.loss_terms import loss_calls, terms_of
 from stepdoctor.analysis.wording import called, quoted, value_range, written_at
-from stepdoctor.facts import TracedLoss, TracedTensor, graph_of, ops, reached_parameters, source_of
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Remove,
+    Replace,
+    SoleUse,
+    Unwrap,
+)
+from stepdoctor.facts import (
+    Location,
+    TracedLoss,
+    TracedTensor,
+    graph_of,
+    ops,
+    reached_parameters,
+    source_of,
+)
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.loss._distributions import INPUT, TARGET, normalised
+from stepdoctor.rules.written import (
+    layer_at,
+    operand_at,
+    result_at,
+    set_operation,
+)
 
 LOGITS, LOGS, PROBABILITIES = "logits", "log-probabilities", "probabilities"
 
@@ -51,6 +75,13 @@ _EXPECTS = {
     "kl_div": LOGS,
 }
 _UNCHANGED = (ops.REARRANGES - {"cat", "stack"}) | {"dropout", "interpolate", "mean", "clamp"}
+_ACTIVATIONS = ops.group("softmax sigmoid")
+_CONVERSIONS = {
+    (PROBABILITIES, LOGS): "$it.clamp(min=1e-12).log()",
+    (LOGS, PROBABILITIES): "$it.exp()",
+    (LOGITS, LOGS): "$it.log_softmax({dim})",
+    (LOGITS, PROBABILITIES): "$it.softmax({dim})",
+}
 _MOST_PARTS = 8  # To examine of a `cat` or `stack`, which may have one for each time step.
 
 
@@ -151,4 +182,46 @@ def _diagnose(
         related=[(call.location, f"expects {expected}"), (written_at(source), f"makes {kind}")],
         subjects=[call, source],
         affects=[call, *reached_parameters(call)],
+        edits=list(_edits(call, position, kind, expected, source)),
     )
+
+
+def _edits(
+    call: TracedTensor, position: int, kind: str | None, expected: str, source: TracedTensor
+) -> Iterator[Alternative]:
+    """At the activation if nothing else reads its result; else at the loss."""
+    given, argument = call.inputs[position], operand_at(call, position)
+    is_binary = "binary" in call.op
+    # The mean of several predictions is another thing when it is taken of their logits.
+    is_direct = source_of(given, _UNCHANGED - {"mean"}) is source
+    if kind == PROBABILITIES and not position and is_direct and source.op in _ACTIVATIONS:
+        at = source.location
+        if expected == LOGS and source.op == "softmax":
+            yield [SoleUse(at), set_operation(source, "log_softmax", "LogSoftmax")]
+        elif expected == LOGITS and written_at(source) != at:
+            yield Remove(layer_at(source))
+        elif expected == LOGITS:
+            yield [SoleUse(at), Unwrap(result_at(source))]
+            if given is source and (scores := _still_named(operand_at(source, 0), argument)):
+                yield Replace(argument, Code("$scores", scores=scores))
+    if is_binary:
+        if source.op == "sigmoid":
+            yield set_operation(call, "binary_cross_entropy", "BCELoss")
+    elif source.op != "sigmoid":
+        code = _CONVERSIONS.get((kind or "", LOGS if expected == LOGITS else expected))
+        yield Replace(argument, code.format(dim=_class_dim(call))) if code else None
+
+
+def _class_dim(call: TracedTensor) -> int:
+    if call.op == "nll_loss":
+        return min(1, len(call.inputs[0].shape) - 1)
+    known = (dim for side in call.inputs[:2] for dims in normalised(side) for dim in dims)
+    return next(known, -1) if call.op == "kl_div" else -1
+
+
+def _still_named(name: Location | None, use: Location | None) -> Location | None:
+    """A variable that has the same value at a later line of its function."""
+    if not (name and use and isinstance(name.node, ast.Name) and name.scope is use.scope):
+        return None
+    last = use.definition(name.code)
+    return None if last and name.line <= last.line < use.line else name

@@ -1,6 +1,10 @@
 """Finds the calls that behave differently in training and in evaluation."""
 
-from stepdoctor.facts import TracedTensor, ops
+import ast
+
+from stepdoctor.analysis.model_calls import model_call
+from stepdoctor.editing import part, variable
+from stepdoctor.facts import Location, ModuleInfo, TracedTensor, ops
 
 
 def is_active(call: TracedTensor) -> bool | None:
@@ -31,3 +35,12 @@ def repeats_of(call: TracedTensor, calls: list[TracedTensor]) -> int:
 
 def kind_of(call: TracedTensor) -> str:
     return "batch norm" if call.op == "batch_norm" else "dropout"
+
+
+def names_of(model: ModuleInfo, call: TracedTensor) -> tuple[Location | None, ...]:
+    """The expressions that stand for the model around a call, nearest first."""
+    called = part(model_call(call), "callee") if call.callers[-1][0] is model else None
+    is_named = called and isinstance(called.node, ast.Name | ast.Attribute)
+    if called and called.code.endswith((".forward", ".generate")):
+        called = part(called, "receiver")
+    return called if is_named else None, *variable(model.created_at)

@@ -33,9 +33,21 @@ Monte Carlo dropout is quiet when it switches its layers back with `train()`, or
 import ast
 
 from stepdoctor.analysis.wording import is_layers_own, written_at
-from stepdoctor.facts import Trace
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Insert,
+    Replace,
+    SetArgument,
+    function,
+)
+from stepdoctor.facts import Trace, TracedTensor
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.mode._train_mode import is_active, repeats_of
+from stepdoctor.rules.written import (
+    call_at,
+    layer_at,
+)
 
 _LEAST_SAMPLES = 5  # Fewer passes over one input may be a check that the output repeats.
 
@@ -55,12 +67,17 @@ class DropoutIgnoresEval(Rule):
                 if not (module.created_in or module.container):
                     continue  # eval() reaches it, so it was switched back on purpose.
                 fix = "build the dropout once, in `__init__`, as an attribute of the module"
+                edits = _built_once(call)
             elif "attention" in call.op:
                 fix = "pass `dropout_p=p if self.training else 0.0`"
+                edits = [
+                    SetArgument(call_at(call), "dropout_p", "$it if self.training else 0.0", 4)
+                ]
             elif call.location and _passes_mode(call.location.node):
                 continue
             else:
                 fix = "pass `training=self.training`"
+                edits = [SetArgument(call_at(call), "training", "self.training")]
             seen.add(call.location)
             yield Diagnosis(
                 "note" if repeats_of(call, active) >= _LEAST_SAMPLES else "warning",
@@ -71,6 +88,7 @@ class DropoutIgnoresEval(Rule):
                 fix=fix,
                 step=trace.step,
                 subjects=[module and module.container and module.attribute.partition("[")[0]],
+                edits=edits,
             )
 
 
@@ -81,3 +99,14 @@ def _passes_mode(node: ast.AST | None) -> bool:
         case ast.Call(keywords=keywords):
             return any(keyword.arg in ("train", "training", None) for keyword in keywords)
     return False
+
+
+def _built_once(call: TracedTensor) -> list[Alternative]:
+    """Where its rate is known only in `forward`, it takes its owner's mode there."""
+    built = layer_at(call) if call.module and call.module.created_in else None
+    is_free = built and not any("self.dropout" in line for line in built.source.lines)
+    keep = Code("self.dropout = $layer", layer=built if is_free else None)
+    return [
+        [Insert(keep, last_in=function(built, "__init__")), Replace(built, "self.dropout")],
+        Replace(built, "$it.train(self.training)"),
+    ]

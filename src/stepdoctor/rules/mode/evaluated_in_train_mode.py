@@ -29,9 +29,14 @@ Monte Carlo dropout, which runs the same input more than once. Scoring the batch
 trains on, as for hard mining, replay priorities or test-time adaptation, gets a note.
 """
 
+import ast
+
 from stepdoctor.analysis.evaluation import THRESHOLDS, is_choice
+from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.syntax import loop_around
+from stepdoctor.editing import Alternative, Code, Delete, Insert, loop
 from stepdoctor.facts import (
+    Location,
     ModuleInfo,
     OptimizerStep,
     Stack,
@@ -45,7 +50,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.findings import Severity
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.mode._train_mode import is_active, kind_of, repeats_of
+from stepdoctor.rules.mode._train_mode import is_active, kind_of, names_of, repeats_of
+from stepdoctor.rules.written import calls_named, is_inside
 
 _MATCHES = ops.group("eq ne")
 _SCORES = ops.LOSSES | _MATCHES | {"sub"}
@@ -170,7 +176,7 @@ def _diagnose(call: TracedTensor, score: TracedTensor, step: int, severity: Seve
     # The user's line that called the model: the innermost that the scoring shares a function with.
     scopes = {location.scope for location in score.stack}
     location = next((p for p in call.stack if p.scope in scopes), call.location)
-    name = location.receiver(model.name) if location else model.name
+    name = next((at.code for at in names_of(model, call) if at), model.name)
     return Diagnosis(
         severity,
         location,
@@ -180,4 +186,28 @@ def _diagnose(call: TracedTensor, score: TracedTensor, step: int, severity: Seve
         fix=f"call `{name}.eval()` before evaluating, and `{name}.train()` after",
         related=[(score.location, "scored here")],
         step=step,
+        edits=_edits(call, location),
     )
+
+
+def _edits(call: TracedTensor, scoring: Location | None) -> list[Alternative]:
+    """`train()` goes after the evaluation only where training may follow without one."""
+    model = call.callers[-1][0]
+    # A method such as `encode` runs the model's parts one by one: switch the whole.
+    at, model = (model_call(call), model) if model.parent is None else (scoring, model.ancestry[-1])
+    if at is None:
+        return []
+    names, block = names_of(model, call), at.enclosing("no_grad|inference_mode")
+    own = {name.code for name in names if name}
+    switches = [each for each in calls_named(at, "train") if each.receiver("") in own]
+    is_with = block and isinstance(block.statement, ast.With)
+    within = (
+        at.of(block.statement) if block and block.statement and is_with else block and loop(at, -1)
+    )
+    stray = [s for s in switches if is_inside(s, within) and s.line < at.line]
+    start = Insert(Code("$model.eval()", model=names), before=within or at)
+    both = [start, Insert(Code("$model.train()", model=names), after=within or at)]
+    loops = (loop(caller, -1) for caller in call.stack[call.stack.index(at) :])
+    may_go_on = any(each and not is_inside(each, within) for each in loops) and not model.loaded
+    ordered: list[Alternative] = [both, start] if may_go_on and not switches else [start, both]
+    return [Delete(stray[-1]), [Delete(stray[-1]), start]] if stray else ordered

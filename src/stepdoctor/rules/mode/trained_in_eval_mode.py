@@ -34,6 +34,7 @@ if the run does not learn, and batch norm's initial statistics leave its output 
 from stepdoctor.analysis.calls import next_update
 from stepdoctor.analysis.loss_terms import MOST_BACKWARDS
 from stepdoctor.analysis.wording import receiver
+from stepdoctor.editing import Alternative, Code, Insert, Replace, function, loop, part
 from stepdoctor.facts import (
     Backward,
     FitStarted,
@@ -51,7 +52,8 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.mode._train_mode import is_active, kind_of
+from stepdoctor.rules.mode._train_mode import is_active, kind_of, names_of
+from stepdoctor.rules.written import is_inside
 
 _MOST_MODULES = 256  # Bounds the memory of a script that builds modules without end.
 _MOST_LOOKS = 4  # Each costs a traced step.
@@ -142,6 +144,7 @@ class TrainedInEvalMode(Rule):
                 step=backward.step,
                 subjects=[model],
                 warn_unless_learning=any(map(_fails_to_normalise, calls)),
+                edits=_switched_back(switch, call, backward),
             )
             return
 
@@ -186,7 +189,25 @@ def _left_so(switch: ModeSwitch, call: TracedTensor, fit: FitStarted) -> Diagnos
         related=[(fit.location, "keeps each module's mode")],
         step=fit.step,
         subjects=[module],
+        edits=[
+            Replace(at if is_loaded else None, "$it.train()"),
+            Insert(Code("$model.train()", model=part(at, "receiver")), before=fit.location)
+            if not is_loaded
+            else None,
+        ],
     )
+
+
+def _switched_back(
+    switch: ModeSwitch, call: TracedTensor, backward: TracedBackward
+) -> list[Alternative]:
+    """Before the loop over the batches; or in it, if the evaluation is in it too."""
+    names = *names_of(switch.module, call), part(switch.location, "receiver")
+    code = Code("$model.train()", model=names)
+    batches = next(filter(None, map(loop, backward.stack)), None)
+    inside = next((at for at in switch.stack if is_inside(at, batches)), None)
+    last = Insert(code, first_in=batches or function(backward.location))
+    return [last] if inside else [Insert(code, before=batches), last]
 
 
 def _model_of(call: TracedTensor) -> ModuleInfo:

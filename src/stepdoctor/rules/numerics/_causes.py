@@ -51,8 +51,8 @@ _POWER = (
 )
 _EXP = (
     "exp overflows above 88 in float32, and above 11 in float16",
-    "clamp the exponent and scale the input that drives it; or use `softplus`, `logsumexp`"
-    " or `softmax`",
+    "write the whole formula with `softplus`, `sigmoid`, `logsumexp` or `softmax`; or else scale"
+    " the input that drives the exponent, since a clamp alone leaves a huge loss",
 )
 _ALIGNMENT = (
     "a target is too long to be aligned with its input",

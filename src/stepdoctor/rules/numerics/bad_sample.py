@@ -32,6 +32,7 @@ from stepdoctor.facts import NonFinite, TracedTensor, ancestors, ops, source_of
 from stepdoctor.findings.selection import EVERYTHING_LATER
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.numerics._causes import CAUSES, affected_by, consequence, severity_of
+from stepdoctor.rules.numerics._guards import safe_division
 
 _GIVES = {
     **dict.fromkeys(("div", "rdiv"), ("NaN", "inf", "-inf")),
@@ -56,12 +57,13 @@ class BadSample(Rule):
             shape = bad.operands[0].shape
             evidence = [f"the {bad.result} is in row {rows}{more} of the batch, of shape {shape}"]
         location, label, fix = bad.location, "the loss is bad because its input is", _FIND
-        value = bad.value
+        value, edit = bad.value, None
         delivery = _delivery(value) if value else None
         if value and not value.is_nonfinite and (suspect := _only_suspect(value, bad.result)):
             why, fix = CAUSES[suspect.op]
             location, label = suspect.location, "the one step of the preparation that can do this"
             evidence.append(f"most likely, {why}. To be sure, use {rerun(bad.step)}")
+            edit = safe_division(suspect) if suspect.op in ("div", "rdiv") else None
         elif delivery:
             location, label = defined_at(delivery), f"holds {bad.result}"
         yield Diagnosis(
@@ -78,6 +80,10 @@ class BadSample(Rule):
             step=bad.step,
             consequence=consequence(bad),
             affects=affected_by(bad),
+            edits=[edit],
+            no_edit=""
+            if edit
+            else "whether to drop such samples or fill them in depends on the data",
         )
 
 

@@ -28,6 +28,7 @@ It is an error only if training goes on afterwards with the weights that it has 
 rise is no test where a framework makes it, or in a script that speaks of a warm-up or fails.
 """
 
+import ast
 import math
 import re
 from collections import deque
@@ -36,6 +37,11 @@ from itertools import pairwise
 
 from stepdoctor.analysis.loss_terms import terms_of
 from stepdoctor.analysis.wording import number
+from stepdoctor.editing import (
+    Change,
+    Replace,
+    part,
+)
 from stepdoctor.facts import (
     Backward,
     Location,
@@ -50,6 +56,9 @@ from stepdoctor.facts import (
 from stepdoctor.findings import Severity
 from stepdoctor.findings.selection import EVERYTHING_LATER
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    callee_of,
+)
 
 _GROWTH = 1e3  # Times the first loss: no sound run gets there.
 _ORDINARY = 10  # Times the first loss: a hard batch may get there.
@@ -61,6 +70,7 @@ _LEAST_FACTOR = 1.01  # A range test multiplies the rate by one such factor in e
 _SAME_FACTOR = 1e-5  # Relative: above float32's rounding, and below a linear warm-up's change.
 _SAME_AMOUNT = 1e-3  # Relative: a difference of two rates keeps fewer digits than their ratio.
 _WARM_UP = re.compile(r"warm.?up", re.IGNORECASE)
+_REDUCTIONS = 10, 100, 1000  # Of the rate. One run does not show which is enough.
 _LONGEST_TEST = 200  # Steps past the overflow. A whole range test has about a hundred.
 
 
@@ -199,6 +209,9 @@ class Divergence(Rule):
         step, loss, update = curve.ordinary or (0, curve.first, None)
         update = update or self._step
         rate = f" of {number(update.learning_rate)}" if update and update.learning_rate else ""
+        better = (
+            float(f"{update.learning_rate / 10:.1g}") if update and update.learning_rate else None
+        )
         return Diagnosis(
             severity,
             (update and update.optimizer.location) or location,
@@ -214,5 +227,15 @@ class Divergence(Rule):
             step=step,
             subjects=update.optimizer.parameters if update else (),
             affects=[location, *(update.optimizer.parameters if update else ())],
-            setting=Setting("learning_rate", ("lr", 1)) if update else None,
+            setting=Setting("learning_rate", ("lr", 1), better=better) if update else None,
+            edits=[_lower_rate(update, factor) for factor in _REDUCTIONS] if update else [],
         )
+
+
+def _lower_rate(update: OptimizerStep, factor: int) -> Change:
+    at = update.optimizer.location
+    rate = part(at, "lr") or part(at, 1)
+    match rate and rate.node:
+        case ast.Constant(float(given) | int(given)):
+            return Replace(rate, f"{given / factor:g}")
+    return Replace(rate if callee_of(at) == update.optimizer.kind else None, f"$it / {factor}")

@@ -39,6 +39,7 @@ from stepdoctor.rules.numerics._causes import (
     operands_in_words,
     severity_of,
 )
+from stepdoctor.rules.numerics._guards import initialised, repairs_of
 
 
 class NonFiniteResult(Rule):
@@ -70,6 +71,7 @@ class NonFiniteResult(Rule):
                 " initialise it. After an earlier run went NaN, build or load the model again",
                 related=[(bad.location, "surfaces here")],
                 affects=bad.parameters,
+                edits=[initialised(bad)],
             )
         elif bad.phase == "unknown" and bad.outcome == "stalled" and bad.optimizer:
             yield Diagnosis(
@@ -141,4 +143,5 @@ def _located(bad: NonFinite) -> Diagnosis:
         to_confirm="" if value and bad.exact else f"To be sure of the line, use {rerun(bad.step)}",
         subjects=[*(ancestors(value) if value else ()), *grown],
         affects=[value, *affected_by(bad)],
+        edits=repairs_of(bad),
     )

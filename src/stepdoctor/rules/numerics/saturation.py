@@ -35,6 +35,10 @@ from typing import Any
 from stepdoctor.analysis.calls import applies_parameters, first_input, in_order
 from stepdoctor.analysis.harm import has_lagged
 from stepdoctor.analysis.wording import called, made_at, value_range, written_at
+from stepdoctor.editing import (
+    Change,
+    Delete,
+)
 from stepdoctor.facts import (
     Probe,
     RunSummary,
@@ -46,6 +50,9 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    callee_of,
+)
 
 _SHARE = 0.7  # Of the inputs. A sound initialisation stays far below it.
 _STEPS = 3  # Later, training may saturate a unit for a good reason.
@@ -142,4 +149,13 @@ def _diagnose(call: TracedTensor, layer: TracedTensor, share: float) -> Diagnosi
         related=[(made_at(data) if _is_unscaled(data) else None, "not scaled")],
         step=0,
         subjects=reached_parameters(call),
+        edits=[] if _is_unscaled(data) else [_default_weights(layer)],
     )
+
+
+def _default_weights(layer: TracedTensor) -> Change | None:
+    """A layer of torch's has sound weights, until the script initialises it again."""
+    weights = (v.parameter for v in layer.inputs if v.parameter and len(v.shape) > 1)
+    write = next((p.written for p in weights if p.module and p.module.is_builtin), None)
+    at = write.location if write else None
+    return Delete(at) if callee_of(at) in ("normal_", "uniform_", "trunc_normal_") else None

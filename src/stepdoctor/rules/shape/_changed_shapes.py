@@ -9,8 +9,16 @@ from stepdoctor.analysis.calls import as_list
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.syntax import assigned_by
 from stepdoctor.analysis.wording import defined_at, location_of
+from stepdoctor.editing import (
+    Change,
+    Code,
+    Replace,
+    SetArgument,
+    part,
+)
 from stepdoctor.facts import (
     Crash,
+    Location,
     TracedTensor,
     ops,
     source_of,
@@ -24,6 +32,12 @@ from stepdoctor.rules.shape._suspects import (
     call_site,
     is_data,
     is_untraced,
+)
+from stepdoctor.rules.written import (
+    batch_at,
+    call_at,
+    operand_at,
+    set_size,
 )
 
 _READS_A_SIZE = re.compile(r"\.size\(|\.shape\b|\blen\(")
@@ -50,12 +64,18 @@ def requested(view: TracedTensor) -> list[object]:
 
 
 def fixed_rows(view: TracedTensor) -> Suspect:
+    at = call_at(view)
+    rows = operand_at(view, 1)
+    if rows and isinstance(rows.node, ast.Tuple):
+        rows = rows.of(rows.node.elts[0])
+    code = Code("$x.size(0)" if -1 in requested(view) else "-1", x=part(at, "input"))
     return Suspect(
         Weight.WORKED,
         view.location,
         f"always makes {requested(view)[0]} rows",
         f"this {view.op} has a fixed number of rows, and this batch has another",
         "take the number of rows from the tensor, with `.size(0)`",
+        [Replace(rows, code)],
     )
 
 
@@ -67,6 +87,12 @@ def rows_changed(view: TracedTensor, label: str) -> Suspect:
         f"this {view.op} changes the number of rows, so they are no longer the batch's samples",
         "keep the batch dimension: pick or pool the others, or use `.flatten(1)` and size the"
         " next layer for that many features",
+        [
+            Replace(
+                call_at(view) if len(view.shape) == 2 < len(view.inputs[0].shape) else None,
+                "$input.flatten(1)",
+            )
+        ],
     )
 
 
@@ -104,14 +130,19 @@ def changed_input(
         origin = history(now, dims[0])[-1][0] if dims else None
         if origin and origin.op not in ("unknown", "batch"):
             location = origin.location or location
+    how = ""
     if len(now.shape) == len(then.shape) - 1 and now.shape == then.shape[1:]:
-        fix = "add the batch dimension, with `.unsqueeze(0)`"
+        fix, how = "add the batch dimension, with `.unsqueeze(0)`", ".unsqueeze(0)"
     elif len(now.shape) == 2 and now.shape[0] == then.shape[-1]:
-        fix = "transpose it with `.T`, so that each row is one sample"
-    elif found := [how for shape, how in rearrangements(now.shape) if shape[1:] == then.shape[1:]]:
-        fix += f", with `{found[0]}`"
+        fix, how = "transpose it with `.T`, so that each row is one sample", ".T"
+    elif found := [
+        code for shape, code in rearrangements(now.shape) if shape[1:] == then.shape[1:]
+    ]:
+        fix, how = f"{fix}, with `{found[0]}`", found[0]
     label = f"has shape {now.shape}, where earlier inputs had {then.shape}"
-    yield Suspect(Weight.WOULD_FIT_WITHOUT, location, label, reason, fix)
+    given = batch_at(call) if is_data(now) else operand_at(call, 0) if now is operand else None
+    edits = [Replace(given, f"$it{how}")] if how else []
+    yield Suspect(Weight.WOULD_FIT_WITHOUT, location, label, reason, fix, edits)
 
 
 def changed_operand(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
@@ -154,13 +185,28 @@ def _fixed_size(
         yield fixed_rows(view)
     elif clash.kind == "state" and kept.op != "unknown" and _is_carried(kept) and crash.loader:
         fix = "pass `drop_last=True`, or make a new state when the batch size changes"
-        yield Suspect(Weight.WORKED, crash.loader.location, "gives a smaller batch", reason, fix)
+        loader = crash.loader.location
+        edits = [SetArgument(loader, "drop_last", "True")] if clash.call.grad_enabled else []
+        yield Suspect(Weight.WORKED, loader, "gives a smaller batch", reason, fix, edits)
     elif not origin.inputs and origin.op != "unknown" and not any(v.loader for v, _ in path):
         fix = "take this size from the batch, as in `x.size(0)`"
         if origin.parameter:
             fix = f"make this size follow the input's, or give every input the size {size}"
         location = location_of(origin.parameter) or defined_at(origin)
-        yield Suspect(Weight.WORKED, location, f"always has size {size}", reason, fix)
+        edit = None if origin.parameter else _sized_by_other(location, path[-1], wanted, clash)
+        yield Suspect(Weight.WORKED, location, f"always has size {size}", reason, fix, [edit])
+
+
+def _sized_by_other(
+    maker: Location | None, axis: tuple[TracedTensor, int], wanted: int, clash: PairClash
+) -> Change | None:
+    """The constant takes its size from the operand that has the right one."""
+    for operand in clash.operands:
+        at = operand_at(clash.call, clash.call.inputs.index(operand))
+        if wanted in operand.shape and at and maker and at.scope is maker.scope:
+            size = Code(f"$x.size({operand.shape.index(wanted)})", x=at)
+            return set_size(maker, len(axis[0].shape), axis[1], size)
+    return None
 
 
 def _is_carried(state: TracedTensor) -> bool:

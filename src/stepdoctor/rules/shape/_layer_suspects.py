@@ -5,6 +5,12 @@ from collections.abc import Iterator
 from stepdoctor.analysis.axes import feature_dim, history, main_path
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import (
+    Change,
+    Replace,
+    SetCallee,
+    part,
+)
 from stepdoctor.facts import Crash, ModuleInfo, TracedTensor, ancestors, ops
 from stepdoctor.rules.shape._changed_shapes import (
     changed_input,
@@ -23,6 +29,11 @@ from stepdoctor.rules.shape._suspects import (
     is_untraced,
     output_size,
     size_setter,
+)
+from stepdoctor.rules.written import (
+    layer_at,
+    operand_at,
+    set_layer_size,
 )
 
 _JOINS = ops.RESHAPES | {"cat", "stack"}
@@ -59,6 +70,7 @@ def _out_of_sequence(
     is_running = layer.parent is not None and any(m is layer.parent for m, _ in call.callers)
     is_in_sequential = layer.parent is not None and layer.parent.kind == "Sequential"
     label = f"gives {layer.name} shape {clash.given.shape}"
+    callee = part(call.location, "callee")
     for other in _siblings(layer, crash):
         takes, gives = input_size(crash, other), output_size(crash, other)
         if other in called or other is layer or not takes or takes[1] != clash.gets:
@@ -66,11 +78,16 @@ def _out_of_sequence(
         is_earlier = other.serial < layer.serial
         if is_repeated and other.kind == layer.kind:
             reason = f"{layer.name} has run already; {other.name} takes {takes[1]}, and has not"
-            yield Suspect(Weight.WORKED, call.location, label, reason, f"call {other.name} here")
+            is_named = other.attribute.isidentifier() and layer.parent is not None
+            edits = [Replace(callee, f"$receiver.{other.attribute}")] if is_named else []
+            fix = f"call {other.name} here"
+            yield Suspect(Weight.WORKED, call.location, label, reason, fix, edits)
         elif layer.parent and is_in_sequential and not is_running and is_earlier:
             reason = f"{layer.name} is called without the layers before it, and {other.name} takes"
             fix = f"call all of {layer.parent.name}, or the layers before this one first"
-            yield Suspect(Weight.WORKED, call.location, label, f"{reason} {clash.gets}", fix)
+            is_last = callee and callee.code.endswith("[-1]")
+            edits = [Replace(callee, "$input")] if is_last else []
+            yield Suspect(Weight.WORKED, call.location, label, f"{reason} {clash.gets}", fix, edits)
         elif is_earlier and gives and gives[1] == clash.expects and not is_in_sequential:
             reason = f"{other.name} turns {clash.gets} into {clash.expects}, and was not called"
             yield Suspect(Weight.WORKED, call.location, label, reason, f"call {other.name} first")
@@ -99,6 +116,7 @@ def _rearranged(clash: LayerClash) -> Iterator[Suspect]:
                 f"gives {clash.layer.name} shape {given.shape}",
                 f"shape {shape} would fit",
                 f"apply `{how}` to the input first",
+                [_before_layer(call, how)],
             )
             return
     if call.op == "linear" and len(given.shape) > 3 and not is_in_place:
@@ -108,7 +126,21 @@ def _rearranged(clash: LayerClash) -> Iterator[Suspect]:
             f"gives {clash.layer.name} shape {given.shape}",
             "a linear layer reads only the last dimension, here an image's width",
             f"apply `.flatten(1)` first, and build it with `in_features={_row_size(given)}`",
+            [
+                [
+                    _before_layer(call, ".flatten(1)"),
+                    set_layer_size(clash.layer, "in_features", str(_row_size(given))),
+                ]
+            ]
+            if operand_at(call, 0)
+            else [_before_layer(call, ".flatten(1)")],
         )
+
+
+def _before_layer(call: TracedTensor, how: str) -> Change:
+    if (given := operand_at(call, 0)) or how != ".flatten(1)":
+        return Replace(given, f"$it{how}")
+    return Replace(layer_at(call), "nn.Sequential(nn.Flatten(), $it)")
 
 
 def _only_adds_a_feature(clash: LayerClash, shape: tuple[int, ...]) -> bool:
@@ -129,7 +161,9 @@ def _built_wrong(clash: LayerClash, crash: Crash) -> Iterator[Suspect]:
         takes = f"takes {' or '.join(map(str, clash.ranks))} dimensions"
         fix = f"reshape its input, so that dim {clash.dim} has size {clash.expects}"
         if kind[-1] == "d" and dims <= 3 and clash.gets == clash.expects and not is_sample:
-            yield Suspect(Weight.WOULD_FIT, built, takes, "", f"use `nn.{kind[:-2]}{dims}d`")
+            other = f"{kind[:-2]}{dims}d"
+            edit = SetCallee(layer_at(clash.call), other)
+            yield Suspect(Weight.WOULD_FIT, built, takes, "", f"use `nn.{other}`", [edit])
         yield Suspect(Weight.SIZE, call_site(clash.call), f"gives shape {given.shape}", "", fix)
         yield Suspect(Weight.OTHER_SIZE, built, takes, "", "use a layer that takes this input")
         return
@@ -147,5 +181,6 @@ def _built_wrong(clash: LayerClash, crash: Crash) -> Iterator[Suspect]:
     if layer.loaded and setter.weight is not Weight.DATA:
         weight, reason = Weight.CALL, f"{layer.name} has weights that were loaded"
     fix = f"build {layer.name} with `{argument}={clash.gets}`"
-    yield Suspect(weight, built, f"expects {clash.expects}", reason, fix)
+    edit = set_layer_size(layer, argument, str(clash.gets))
+    yield Suspect(weight, built, f"expects {clash.expects}", reason, fix, [edit])
     yield setter

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from stepdoctor.analysis.axes import feature_dim, history, main_path
 from stepdoctor.analysis.calls import applies_parameters, as_list
 from stepdoctor.analysis.wording import defined_at, location_of, quoted
-from stepdoctor.facts import Crash, TracedTensor, ancestors, ops, source_of
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Replace,
+    SetArgument,
+)
+from stepdoctor.facts import Crash, Location, TracedTensor, ancestors, ops, source_of
 from stepdoctor.rules.shape._changed_shapes import (
     changed_operand,
     rows_changed,
@@ -24,6 +30,12 @@ from stepdoctor.rules.shape._suspects import (
     is_data,
     is_untraced,
     size_setter,
+)
+from stepdoctor.rules.written import (
+    callee_of,
+    calls_named,
+    operand_at,
+    set_size,
 )
 
 _ORDINALS = "the first tensor", "the second tensor"
@@ -80,6 +92,7 @@ def _initial_state(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
                 f"takes dim {int(not is_batch_first)} of its input for the batch",
                 f"the state is for a batch of {other}, which is dim {int(is_batch_first)}",
                 f"pass `batch_first={not is_batch_first}`",
+                [SetArgument(layer.location, "batch_first", str(not is_batch_first))],
             )
     yield from wrong_rearrangements(clash, state)
     origin = source_of(state, ops.COPIES)
@@ -91,48 +104,63 @@ def _initial_state(clash: PairClash, crash: Crash) -> Iterator[Suspect]:
     if origin.op in ops.LAYERS or len(given.shape) != 3:
         yield Suspect(Weight.SIZE, call.location, f"is given shape {given.shape}", needs, fix)
     else:
-        yield Suspect(
-            Weight.HINT, location_of(origin.parameter) or defined_at(origin), label, needs, fix
-        )
+        made = location_of(origin.parameter) or defined_at(origin)
+        yield Suspect(Weight.HINT, made, label, needs, fix, [_resized_state(clash, made)])
+
+
+def _resized_state(clash: PairClash, made: Location | None) -> Alternative:
+    """An LSTM's second state is usually made beside the first, and in the same words."""
+    call, state = clash.call, clash.second
+    batch = Code(f"$x.size({int(not call.arg('batch_first'))})", x=operand_at(call, 0))
+    sizes = str(clash.state[0]), batch, str(clash.state[2])
+    alike = [at for at in calls_named(made, callee_of(made)) if made and at.code == made.code]
+    wrong = [dim for _, dim in clash.unequal_dims()]
+    return [set_size(at, len(state.shape), dim, sizes[dim]) for at in alike for dim in wrong]
 
 
 def _rearranged(clash: PairClash) -> Iterator[Suspect]:
     """One more call on one operand, at the failing line, would make them fit."""
     call, first, second = clash.call, clash.first, clash.second
     label = f"is given shapes {first.shape} and {second.shape}"
+
+    def suspect(weight: Weight, reason: str, fix: str, *hows: str) -> Suspect:
+        """`hows` has what to append to each operand."""
+        at = (operand_at(call, call.inputs.index(operand)) for operand in clash.operands)
+        edit = [Replace(each, f"$it{how}") for each, how in zip(at, hows, strict=False) if how]
+        return Suspect(weight, call.location, label, reason, fix, [edit])
+
     if clash.kind == "classes" and len(second.shape) > 1 and not second.is_float:
         if first.shape[:-1] == second.shape:
             reason = f"{call.op} wants the classes in dim 1, and they are last"
             fix = "pass `scores.flatten(0, -2)` and `labels.flatten()`, or `scores.movedim(-1, 1)`"
-            yield Suspect(Weight.WORKED, call.location, label, reason, fix)
+            yield suspect(Weight.WORKED, reason, fix, ".movedim(-1, 1)")
         elif first.shape[:-1] == (second.numel,) and second.shape[-1] > 1:
             reason = "the scores are flattened, and the labels are not"
-            yield Suspect(Weight.WORKED, call.location, label, reason, "`.flatten()` the labels")
+            yield suspect(Weight.WORKED, reason, "`.flatten()` the labels", "", ".flatten()")
         elif first.shape == second.shape and second.max == 1:
             reason = "the labels are one-hot, and it takes the index of each class"
             fix = "pass `labels.argmax(1)`"
-            yield Suspect(Weight.WOULD_FIT, call.location, label, reason, fix)
+            yield suspect(Weight.WOULD_FIT, reason, fix, "", ".argmax(1)")
     is_flat = second.shape == (math.prod(first.shape[:-1]),) and 1 not in first.shape[:-1]
     if clash.kind == "classes" and is_flat:
         reason = "the labels are flattened, and the scores are not"
-        yield Suspect(Weight.WORKED, call.location, label, reason, "pass `scores.flatten(0, -2)`")
+        yield suspect(Weight.WORKED, reason, "pass `scores.flatten(0, -2)`", ".flatten(0, -2)")
     if len(first.shape) == 2 and first.shape[1] > 1 and second.shape == first.shape[:1]:
         reason = f"there are {first.shape[1]} outputs for each sample, and one target"
         if call.op in ("eq", "ne"):
             fix = "compare the targets with `.argmax(1)` of the outputs"
-            yield Suspect(Weight.WOULD_FIT, call.location, label, reason, fix)
+            yield suspect(Weight.WOULD_FIT, reason, fix, ".argmax(1)")
         elif clash.kind == "equal":
             fix = "for class indices use `cross_entropy`; otherwise give the model one output"
-            yield Suspect(Weight.HINT, call.location, label, reason, fix)
+            yield suspect(Weight.HINT, reason, fix)
     for position in (1, 0):
         operand = clash.operands[position]
         for shape, how in rearrangements(operand.shape) if not operand.parameter else ():
             if clash.fits(operand, shape) and _is_meant(clash, operand, shape):
                 name = _name(clash, position)
                 reason = f"{name} would fit with shape {shape}"
-                yield Suspect(
-                    Weight.WOULD_FIT, call.location, label, reason, f"apply `{how}` to {name}"
-                )
+                hows = ("", how) if position else (how,)
+                yield suspect(Weight.WOULD_FIT, reason, f"apply `{how}` to {name}", *hows)
                 return
 
 
@@ -172,8 +200,11 @@ def _surplus_dimension(clash: PairClash) -> Iterator[Suspect]:
                 f"gives shape {last.shape}",
                 f"the last state of {origin.op} has a first dimension for its layers",
                 "take the last layer's state first, with `[-1]`",
+                [Replace(operand_at(last, 0), "$it[-1]")],
             )
         elif fits and last.op == "linear" and scores.shape[dim] > 1:
+            picks = f"$it[{':, ' * dim}-1]", f"$it.mean({dim})"
+            is_recurrent = any(value.op in ops.RECURRENT for value in main_path(last))
             yield Suspect(
                 Weight.HINT,
                 last.location,
@@ -181,6 +212,10 @@ def _surplus_dimension(clash: PairClash) -> Iterator[Suspect]:
                 f"there is a prediction for each of the {scores.shape[dim]} positions in dim"
                 f" {dim}, and one target for them all",
                 f"pick one position first, as with `[{':, ' * dim}-1]`, or take `.mean({dim})`",
+                [
+                    Replace(operand_at(last, 0), code)
+                    for code in (picks if is_recurrent else picks[::-1])
+                ],
             )
             return
 

@@ -8,11 +8,22 @@ from itertools import permutations
 from stepdoctor.analysis.axes import main_path
 from stepdoctor.analysis.calls import applies_parameters, as_list
 from stepdoctor.analysis.wording import written_at
+from stepdoctor.editing import (
+    Alternative,
+    Assign,
+    Replace,
+    Unwrap,
+)
 from stepdoctor.facts import Crash, TracedTensor, ops
 from stepdoctor.rules.shape._clash import Clash, LayerClash, Shape
 from stepdoctor.rules.shape._suspects import (
     Suspect,
     Weight,
+)
+from stepdoctor.rules.written import (
+    call_at,
+    operand_at,
+    set_dim,
 )
 
 _MOST_CALLS_BACK = 64
@@ -36,10 +47,11 @@ def unused_results(clash: Clash, crash: Crash) -> Iterator[Suspect]:
             reason = f"line {at.line} makes shape {value.shape}, which fits, and nothing uses it"
             if isinstance(at.statement, ast.Expr) and at.statement.value is at.node:
                 fix = f"assign the result: {value.op} returns a new tensor"
-                yield Suspect(Weight.WORKED, at, "its result is dropped", reason, fix)
+                yield Suspect(Weight.WORKED, at, "its result is dropped", reason, fix, [Assign(at)])
             elif name := at.target():
                 label = f"is given shape {operand.shape}"
-                yield Suspect(Weight.WORKED, here, label, reason, f"pass `{name}` here")
+                edit = Replace(operand_at(call, call.inputs.index(operand)), name)
+                yield Suspect(Weight.WORKED, here, label, reason, f"pass `{name}` here", [edit])
 
 
 def wrong_rearrangements(
@@ -56,7 +68,7 @@ def wrong_rearrangements(
         rows = value.inputs[0].shape[:1]
         # A layer takes any number of rows, so it would also fit a call that spoils the batch.
         must_keep_rows = isinstance(clash, LayerClash) and value.shape[:1] == rows
-        for shape, fix in _alternatives(value):
+        for shape, fix, edit in _alternatives(value):
             if must_keep_rows and shape[:1] != rows and value.op not in ops.PERMUTES:
                 continue
             end = _carried(shape, path[: index + 1]) if shape != value.shape else None
@@ -68,48 +80,57 @@ def wrong_rearrangements(
                     f"{value.inputs[0].shape} becomes {value.shape}",
                     f"if this {what} gave shape {shape}, the shapes would fit",
                     fix,
+                    [edit],
                 )
                 return
 
 
-def _alternatives(value: TracedTensor) -> Iterator[tuple[Shape, str]]:
+def _alternatives(value: TracedTensor) -> Iterator[tuple[Shape, str, Alternative]]:
     """The shapes that a call would give if it were written a little differently."""
-    op, before = value.op, value.inputs[0].shape
+    op, before, at = value.op, value.inputs[0].shape, call_at(value)
     dims, lost = range(len(before)), len(before) - len(value.shape)
     without = [before[:dim] + before[dim + 1 :] for dim in dims]
     is_plain_index = op == "getitem" and len(value.inputs) == 1
+
+    def written_as(shape: Shape, advice: str, code: str) -> tuple[Shape, str, Alternative]:
+        return shape, f"{advice} `{code}`", Replace(at, f"$input{code}")
+
     if is_plain_index and lost == 1:
         parts = as_list(value.arg("index"))
-        position = next((part for part in parts if isinstance(part, int)), 0)
+        position = next((each for each in parts if isinstance(each, int)), 0)
         which = " It picks one sample of the batch" if isinstance(parts[0], int) else ""
-        yield before, f"remove the index, which drops a dimension.{which}".rstrip(".")
+        yield before, f"remove the index, which drops a dimension.{which}".rstrip("."), Unwrap(at)
         for dim in dims:
-            yield without[dim], f"index dim {dim}, with `[{':, ' * dim}{position}]`"
+            yield written_as(without[dim], f"index dim {dim}, with", f"[{':, ' * dim}{position}]")
     elif op in ops.REDUCTIONS | {"argmax"} and len(value.inputs) == 1:
-        yield before, f"remove the {op}, which drops a dimension"
-        yield from ((without[dim], f"pass `dim={dim}`") for dim in dims)
+        yield before, f"remove the {op}, which drops a dimension", Unwrap(at)
+        yield from ((without[dim], f"pass `dim={dim}`", set_dim(value, dim)) for dim in dims)
     elif op in ("squeeze", "unsqueeze") or (is_plain_index and lost < 0):
-        yield before, "remove it"
+        yield before, "remove it", Unwrap(at)
         for dim in dims:
             if op == "squeeze" and before[dim] == 1:
-                yield without[dim], f"use `.squeeze({dim})`"
+                yield written_as(without[dim], "use", f".squeeze({dim})")
             elif op == "unsqueeze":
-                yield (*before[: dim + 1], 1, *before[dim + 1 :]), f"use `.unsqueeze({dim + 1})`"
+                shape = (*before[: dim + 1], 1, *before[dim + 1 :])
+                yield written_as(shape, "use", f".unsqueeze({dim + 1})")
     elif op in ops.PERMUTES and len(before) <= _HIGHEST_RANK:
-        yield before, f"remove the {op}"
+        yield before, f"remove the {op}", Unwrap(at)
         for order in permutations(dims):
-            yield tuple(before[dim] for dim in order), f"use `.permute{order}`"
+            yield written_as(tuple(before[dim] for dim in order), "use", f".permute{order}")
     elif op in ops.RESHAPES and before:
-        yield (before[0], math.prod(before[1:])), "keep the batch dimension, with `.flatten(1)`"
-        yield before, f"remove the {op}"
+        shape = (before[0], math.prod(before[1:]))
+        yield written_as(shape, "keep the batch dimension, with", ".flatten(1)")
+        yield before, f"remove the {op}", Unwrap(at)
     elif op in ("cat", "stack") and not value.loader:
-        parts = [part.shape for part in value.inputs]
+        parts = [each.shape for each in value.inputs]
         for dim in dims:
-            if all(part[:dim] + part[dim + 1 :] == without[dim] for part in parts):
-                joined = (*before[:dim], sum(part[dim] for part in parts), *before[dim + 1 :])
-                yield joined, f"use `torch.cat` with `dim={dim}`"
+            if all(each[:dim] + each[dim + 1 :] == without[dim] for each in parts):
+                joined = (*before[:dim], sum(each[dim] for each in parts), *before[dim + 1 :])
+                edit = Replace(at, f"torch.cat($0, dim={dim})")
+                yield joined, f"use `torch.cat` with `dim={dim}`", edit
         for dim in range(len(before) + 1) if op == "stack" else ():
-            yield (*before[:dim], len(parts), *before[dim:]), f"pass `dim={dim}`"
+            shape = (*before[:dim], len(parts), *before[dim:])
+            yield shape, f"pass `dim={dim}`", set_dim(value, dim)
 
 
 def _carried(shape: Shape, path: list[TracedTensor]) -> Shape | None:

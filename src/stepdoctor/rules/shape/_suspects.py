@@ -1,11 +1,20 @@
 """A line that may have caused a shape error, and the line that set a size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from stepdoctor.analysis.axes import feature_dim, history
 from stepdoctor.analysis.wording import defined_at, location_of, written_at
+from stepdoctor.editing import (
+    Alternative,
+    SetArgument,
+)
 from stepdoctor.facts import Crash, Location, ModuleInfo, TracedTensor, parameters_behind
+from stepdoctor.rules.written import (
+    set_layer_size,
+    set_size,
+)
 
 _OUTPUT_ARGUMENTS = ("out_features", "out_channels", "embedding_dim", "hidden_size", "embed_dim")
 
@@ -40,6 +49,7 @@ class Suspect:
     label: str
     reason: str
     fix: str
+    edits: Sequence[Alternative] = ()
 
 
 def call_site(call: TracedTensor) -> Location | None:
@@ -82,18 +92,25 @@ def size_setter(
     if at == feature_dim(origin) and layer and (built := output_size(crash, layer)):
         argument, value = built
         fix = f"give {layer.name} an output of size {wanted}"
+        edits: list[Alternative] = []
         if value == size:
             fix = f"build {layer.name} with `{argument}={wanted}`"
+            edits.append(set_layer_size(layer, argument, str(wanted)))
         if 2 * size == wanted and crash.layers[layer].get("bidirectional") is False:
             fix += " or with `bidirectional=True`"
+            edits.insert(0, SetArgument(layer.location, "bidirectional", "True"))
         reason = f"the {size} comes from {layer.name}, which has {argument}={value}"
-        return Suspect(weight, location_of(layer, origin), label, reason, fix)
+        return Suspect(weight, location_of(layer, origin), label, reason, fix, edits)
     if at == feature_dim(origin):
         origin = next((source for source in origin.inputs if source.parameter), origin)
     if parameter := origin.parameter:
         reason = f"the {size} comes from {parameter.name}, which has shape {origin.shape}"
         fix = f"give {parameter.name} the size {wanted} in place of {size}"
-        return Suspect(weight, parameter.location, label, reason, fix)
+        is_known = len(origin.shape) > at and origin.shape[at] == size
+        edit = (
+            set_size(parameter.location, len(origin.shape), at, str(wanted)) if is_known else None
+        )
+        return Suspect(weight, parameter.location, label, reason, fix, [edit])
     location = written_at(origin) if origin.inputs else defined_at(origin)
     is_batched = any(value.loader for value, _ in path)
     if is_batched or (is_data(origin) and not is_constant(origin)) or origin.op == "unknown":
@@ -102,7 +119,8 @@ def size_setter(
     change = f"turns {origin.inputs[0].shape} into" if origin.inputs else "makes shape"
     reason = f"the {size} comes from {origin.op}, which {change} {origin.shape}"
     fix = f"make this size {wanted} in place of {size}"
-    return Suspect(Weight.DATA if origin.inputs else weight, location, label, reason, fix)
+    edit = set_size(location, len(origin.shape), at, str(wanted))
+    return Suspect(Weight.DATA if origin.inputs else weight, location, label, reason, fix, [edit])
 
 
 def is_constant(origin: TracedTensor) -> bool:

@@ -24,8 +24,10 @@ A vector-Jacobian product, with a gradient of the output's shape, is quiet.
 """
 
 from stepdoctor.analysis.wording import is_layers_own, made_at, receiver
+from stepdoctor.editing import RemoveArgument, Replace, part
 from stepdoctor.facts import Crash, TracedTensor, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import callee_of, result_at
 
 _SUMS, _SCALINGS = ops.group("add sub"), ops.group("mul div neg")
 
@@ -54,6 +56,9 @@ class BackwardArgument(Rule):
                 evidence=[f"`{name}` has shape {loss.shape}"],
                 fix=fix,
                 related=[(made_at(each), f"has shape {each.shape}") for each in (loss, seed)],
+                edits=[RemoveArgument(crash.location, "gradient", 0)]
+                if is_method and loss.numel == 1
+                else [],
             )
 
 
@@ -76,6 +81,15 @@ def _not_reduced(loss: TracedTensor, name: str, crash: Crash) -> Diagnosis:
         evidence=[why],
         fix=fix,
         related=[(made_at(loss), f"has shape {loss.shape}"), (crash.location, "fails here")],
+        edits=[
+            Replace(result_at(term or loss), "$it.mean()"),
+            Replace(
+                part(crash.location, "receiver")
+                if callee_of(crash.location) == "backward" and name != "torch.autograd"
+                else None,
+                "$it.mean()",
+            ),
+        ],
     )
 
 

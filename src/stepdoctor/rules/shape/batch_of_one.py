@@ -23,10 +23,15 @@ The crash comes at the end of an epoch, and only for some sizes of data set.
 None: it is reported only after a crash.
 """
 
+import math
+
 from stepdoctor.analysis.axes import as_drawn
+from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import Change, Code, Insert, Replace, SetArgument, Unwrap
 from stepdoctor.facts import Crash, TracedTensor, ancestors, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import batch_at, call_at
 
 
 class BatchOfOne(Rule):
@@ -48,6 +53,7 @@ class BatchOfOne(Rule):
                 evidence=[f"{call.op} then got {shapes}"],
                 fix="name the dimension, as in `.squeeze(-1)`, or use `.flatten(1)`",
                 related=[(crash.location, "fails here")],
+                edits=[_named_dims(squeeze, crash)],
             )
 
 
@@ -59,10 +65,18 @@ def _batch_norm(call: TracedTensor, crash: Crash) -> Diagnosis:
     split = rows if rows and rows.op in ("split", "chunk") else drawn
     which, usually = "a batch", ""
     fix = "use larger batches or `GroupNorm`; to predict, call `.eval()` first"
-    if crash.usual:
+    at = model_call(call)
+    edits: list[Change] = []
+    if not call.grad_enabled:
+        fix = "call `.eval()` on the model before it predicts"
+        edits = [Insert("$callee.eval()", before=at)]
+    elif crash.usual:
         which, usually = "the last batch", f", where it usually gets {crash.usual.inputs[0].shape}"
         fix = "skip a last batch of one, as `drop_last` does"
+        skip = Code("if len($x) == 1:\n    continue", x=batch_at(call))
+        edits = [Insert(skip, before=at)]
         if loader:
+            edits.insert(0, SetArgument(loader.location, "drop_last", "True"))
             fix = "pass `drop_last=True` to the training loader"
     return Diagnosis(
         "error",
@@ -71,6 +85,7 @@ def _batch_norm(call: TracedTensor, crash: Crash) -> Diagnosis:
         label="gives a batch of one",
         evidence=[f"batch norm got shape {given.shape}{usually}"],
         fix=fix,
+        edits=edits,
         related=[(crash.location, "fails here")],
     )
 
@@ -89,3 +104,19 @@ def _bare_squeeze(call: TracedTensor, crash: Crash) -> TracedTensor | None:
             if has_shrunk or (squeeze.inputs[0].shape[:1] == (1,) and squeeze.step == crash.step):
                 return squeeze
     return None
+
+
+def _named_dims(squeeze: TracedTensor, crash: Crash) -> Change | None:
+    """Those that have size 1 in a full batch too. If none was traced, the batch is the first."""
+    shapes = [v.inputs[0].shape for v in (squeeze, *crash.succeeded) if v.site == squeeze.site]
+    dims = [dim for dim, size in enumerate(max(shapes, key=math.prod)) if size == 1]
+    if (
+        dims[:1] == [0]
+        and max(shapes, key=math.prod) == squeeze.inputs[0].shape
+        and squeeze in crash.recent
+    ):
+        dims = dims[1:]
+    listed = str(dims[0]) if len(dims) == 1 else str(tuple(dims))
+    return (
+        Replace(call_at(squeeze), f"$input.squeeze({listed})") if dims else Unwrap(call_at(squeeze))
+    )

@@ -26,8 +26,17 @@ None: it is reported only after a crash.
 import re
 
 from stepdoctor.analysis.wording import defined_at
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+)
 from stepdoctor.facts import Crash, TracedTensor, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    call_at,
+    callee_of,
+    operand_at,
+)
 
 _CLASH = re.compile(
     r"dtype|scalar types?|[Ii]nput type|result type|not implemented for '|must be long|Long or Byte"
@@ -53,6 +62,7 @@ class DtypeMismatch(Rule):
             origin = sources[0]
         from_numpy = odd.dtype == "float64" and not origin.inputs
         hint = "NumPy's default is float64 (double), and it wins when dtypes are mixed"
+        cast = _CASTS.get(wanted, f".to(torch.{wanted})")
         yield Diagnosis(
             "error",
             (origin.parameter.cast_at if origin.parameter else None) or defined_at(origin),
@@ -63,7 +73,8 @@ class DtypeMismatch(Rule):
                 " since this line",
                 hint if from_numpy else "",
             ],
-            fix=f"convert it here, with `{_CASTS.get(wanted, f'.to(torch.{wanted})')}`",
+            fix=f"convert it here, with `{cast}`",
+            edits=_edits(call, odd, origin, cast),
             related=[(crash.location, "fails here")],
         )
 
@@ -82,3 +93,20 @@ def _odd_one(call: TracedTensor) -> tuple[TracedTensor, str] | None:
         return (call.inputs[0], "float32") if len(call.inputs) == 1 else None
     wanted = min(floats, key=lambda value: (not value.parameter, not value.requires_grad)).dtype
     return next(((v, wanted) for v in (floats if name else call.inputs) if v.dtype != wanted), None)
+
+
+def _edits(
+    call: TracedTensor, odd: TracedTensor, origin: TracedTensor, cast: str
+) -> list[Alternative]:
+    """Where the dtype enters; or at the call, if other lines need the tensor as it is."""
+    is_whole = all(float(end or 0).is_integer() for end in (odd.min, odd.max))
+    if odd.parameter or (cast == ".long()" and not is_whole):  # A cast would change the numbers.
+        return []
+    made = call_at(origin) or defined_at(origin)
+    at_use = Replace(operand_at(call, call.inputs.index(odd)), f"$it{cast}")
+    if cast == ".long()" and source_of(odd).op not in ops.REARRANGES | {source_of(origin).op}:
+        return [at_use]
+    if callee_of(made) in ("float", "double", "half", "long", "int"):
+        return [Replace(made, f"$input{cast}"), at_use]
+    is_tensor = call_at(origin) or callee_of(made) in ("from_numpy", "Tensor", "LongTensor")
+    return [Replace(made if is_tensor else None, f"$it{cast}"), at_use]

@@ -22,11 +22,24 @@ An exception that the script catches and trains on after is quiet, and so is one
 to do with torch.
 """
 
+import ast
+
 from stepdoctor.analysis.wording import describe, made_at, rerun
+from stepdoctor.editing import Replace
 from stepdoctor.facts import UnexplainedCrash
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import callee_of
 
 _MOST_TENSORS, _LONGEST_MESSAGE = 4, 200  # More would bury the finding.
+_MECHANICAL = {
+    "view size is not compatible": ("view", "use `reshape`, which copies", "$input.reshape($rest)"),
+    "numpy() on Tensor that requires grad": (
+        "numpy",
+        "call `detach()` first",
+        "$input.detach().numpy()",
+    ),
+}
+"""By the words of an error that has one repair: the failing method, the advice and the new code."""
 _SURELY_TRACED = 3  # The first steps, which another run would show no better.
 
 
@@ -35,7 +48,7 @@ class FailedCall(Rule):
         crash = unexplained.crash
         if not crash.in_torch or crash.location is None or crash.rejection:
             return
-        headline = crash.message.strip().partition("\n")[0]
+        at, headline = crash.location, crash.message.strip().partition("\n")[0]
         if crash.meant_name:
             yield Diagnosis(
                 "error",
@@ -44,6 +57,9 @@ class FailedCall(Rule):
                 label="no such name",
                 evidence=[f"`{crash.meant_name}` exists"],
                 fix=f"write `{crash.meant_name}`",
+                edits=[Replace(at, f"$receiver.{crash.meant_name}")]
+                if isinstance(at.node, ast.Attribute)
+                else [],
             )
             return
         call, usual = crash.call, crash.usual
@@ -59,6 +75,10 @@ class FailedCall(Rule):
         is_unsure = any(value.is_stale for value in tensors.values()) or (call and not tensors)
         if is_unsure and crash.step >= _SURELY_TRACED:
             fix += f". For all their shapes at the failure, use {rerun(crash.step)}"
+        edits = []
+        for words, (method, advice, code) in _MECHANICAL.items():
+            if words in crash.message and callee_of(at) == method:
+                fix, edits = advice, [Replace(at, code)]
         yield Diagnosis(
             "error",
             crash.location,
@@ -66,5 +86,6 @@ class FailedCall(Rule):
             label=f"{call.op} fails here" if call else "fails here",
             evidence=evidence,
             fix=fix,
+            edits=edits,
             related=[(made_at(v), f"tensor {n}, of shape {v.shape}") for n, v in tensors.items()],
         )

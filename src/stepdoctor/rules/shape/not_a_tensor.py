@@ -27,6 +27,14 @@ import ast
 import re
 
 from stepdoctor.analysis.wording import written_at
+from stepdoctor.editing import (
+    Change,
+    Code,
+    Insert,
+    Replace,
+    function,
+    part,
+)
 from stepdoctor.facts import Crash, Location, TracedTensor, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -47,8 +55,15 @@ class NotATensor(Rule):
         kind, last = next(filter(None, found.groups())), crash.recent[-1]
         location, maker = _taken_at(crash.location, crash)
         fix = "take the tensor out of it, as in `output, _ = ...` or `.logits`"
+        parts = (".logits", ".last_hidden_state") if "Output" in kind else ("[0]", "[1]")
+        is_layers = maker is not None and maker.op in _RETURN_TUPLES and maker.location == location
+        edits: list[Change] = [
+            Replace(location, f"$it{each}")
+            for each in parts[: 2 - is_layers]
+            if kind in ("tuple", "list") or "Output" in kind
+        ]
         if last.op in _RETURN_TUPLES and written_at(last) != last.location:
-            location, maker = written_at(last), last
+            location, maker, edits = written_at(last), last, []
             fix = "call this layer outside the `Sequential`, and pass on its first result"
         if location is None or maker is None:
             return
@@ -58,6 +73,9 @@ class NotATensor(Rule):
             if not inside or _returns_a_value(inside[-1]):
                 return
             location, fix = inside[-1], "end `forward` with a `return` of its result"
+            edits = [
+                Insert(Code("return $x", x=part(location, "target")), last_in=function(location))
+            ]
         yield Diagnosis(
             "error",
             location,
@@ -66,6 +84,7 @@ class NotATensor(Rule):
             label="not returned" if kind == "NoneType" else "the result is not a tensor",
             evidence=[crash.message.partition("\n")[0]],
             fix=fix,
+            edits=edits,
             related=[(crash.location, "fails here")],
         )
 

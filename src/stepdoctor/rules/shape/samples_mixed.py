@@ -31,8 +31,15 @@ import math
 
 from stepdoctor.analysis.axes import Axis, as_drawn, batches_in, follow, predictions_in
 from stepdoctor.analysis.calls import applies_parameters
+from stepdoctor.editing import (
+    Change,
+    Replace,
+)
 from stepdoctor.facts import TracedLoss, TracedTensor, ancestors, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import (
+    call_at,
+)
 
 
 class SamplesMixed(Rule):
@@ -81,6 +88,7 @@ def _scrambled(view: TracedTensor, before: Axis) -> Diagnosis:
         ],
         fix=f"move the batch first, with `.transpose({wanted}, {before.dim})` or `permute`, and"
         " then reshape",
+        edits=[_moved_first(view, before.dim, wanted)],
         subjects=list(ancestors(view)),
     )
 
@@ -104,5 +112,20 @@ def _misaligned(
         ],
         fix="transpose one of them, so that both have the batch first, before the view",
         related=[(target.location, "the labels are flattened here")],
+        edits=[_moved_first(view, 1, 0)] if view.inputs[0].shape[:2] == labels.shape[::-1] else [],
         subjects=list(ancestors(view)),
     )
+
+
+def _moved_first(view: TracedTensor, old: int | None, new: int) -> Change | None:
+    before, at = view.inputs[0].shape, call_at(view)
+    if old is None or view.op not in ("view", "reshape") or new >= len(before):
+        return None
+    if sorted(before) == sorted(view.shape) and len(set(before)) == len(before):
+        return Replace(at, f"$input.permute{tuple(map(before.index, view.shape))}.contiguous()")
+    move = (
+        f"transpose({min(old, new)}, {max(old, new)})"
+        if abs(old - new) == 1
+        else f"movedim({old}, {new})"
+    )
+    return Replace(at, f"$input.{move}.reshape($rest)")

@@ -31,6 +31,7 @@ from stepdoctor.analysis.calls import in_order
 from stepdoctor.analysis.wording import location_of
 from stepdoctor.facts import TracedLoss, TracedTensor, graph_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import set_batch_first
 
 _MOST_LAYERS = 4  # To examine: each costs a walk, and the later ones repeat the first.
 
@@ -70,4 +71,5 @@ def _diagnose(call: TracedTensor, batch: TracedTensor) -> Diagnosis:
         " (time, batch, features)",
         related=[(call.location, "runs here")],
         affects=[call],
+        edits=[set_batch_first(call, is_first=not time_dim(call))],
     )

@@ -36,6 +36,9 @@ from collections.abc import Iterator
 
 from stepdoctor.analysis.layer_sizes import size_setting
 from stepdoctor.analysis.wording import line, location_of, made_at
+from stepdoctor.editing import (
+    Replace,
+)
 from stepdoctor.facts import Crash, TracedTensor, ancestors
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.shape._changed_shapes import (
@@ -51,6 +54,10 @@ from stepdoctor.rules.shape._suspects import (
     Suspect,
     Weight,
     call_site,
+)
+from stepdoctor.rules.written import (
+    call_at,
+    set_batch_first,
 )
 
 _ABOUT_SHAPES = re.compile(
@@ -102,7 +109,7 @@ def _diagnose(message: str, ranked: list[Suspect], clash: Clash | None, crash: C
     best, fix = ranked[0], ranked[0].fix
     elsewhere = (each for each in ranked if _line_of(each) != _line_of(best))
     others = [each for each in elsewhere if each.weight is not Weight.CALL]
-    evidence, related = [best.reason], []
+    evidence, related, edits = [best.reason], [], [*best.edits]
     if best.weight <= Weight.SIZE:
         evidence += [other.reason for other in others[:2]]
         related = [(other.location, other.label) for other in others[:2]]
@@ -110,6 +117,7 @@ def _diagnose(message: str, ranked: list[Suspect], clash: Clash | None, crash: C
             where = line(others[0].location)
             evidence.append(f"the run can't tell which side is wrong: this one, or that at {where}")
             fix += f"; or, at {where}, {others[0].fix}"
+            edits += others[0].edits
     setting = None
     if isinstance(clash, LayerClash):
         related.append((clash.layer.location, f"expects {clash.expects}"))
@@ -127,6 +135,7 @@ def _diagnose(message: str, ranked: list[Suspect], clash: Clash | None, crash: C
         fix=fix,
         related=related,
         setting=setting,
+        edits=edits,
     )
 
 
@@ -147,7 +156,8 @@ def _mask_suspects(call: TracedTensor, crash: Crash) -> Iterator[Suspect]:
     is_batch_first = bool(layer and crash.layers.get(layer, {}).get("batch_first"))
     if layer and not is_batch_first and given.shape == (keys if is_padding else batch, batch):
         label, fix = "takes the positions first", "pass `batch_first=True`"
-        yield Suspect(Weight.WOULD_FIT, layer.location, label, reason, fix)
+        edit = set_batch_first(call, is_first=True)
+        yield Suspect(Weight.WOULD_FIT, layer.location, label, reason, fix, [edit])
     mask = next((v for v in ancestors(given) if v.location != call.location and v.shape), given)
     fix = f"give the mask shape {wanted}"
     yield Suspect(Weight.HINT, made_at(mask), f"makes shape {mask.shape}", reason, fix)
@@ -160,13 +170,14 @@ def _view_suspects(view: TracedTensor, crash: Crash) -> Iterator[Suspect]:
         yield from changed_input(given, worked, view, crash)
     elif given.shape and requested(view)[:1] != [given.shape[0]] and fixes_rows(view):
         yield fixed_rows(view)
-    fix = "take the sizes from the tensor, or correct them"
+    fix, edits = "take the sizes from the tensor, or correct them", []
     if len(requested(view)) == 2 and len(given.shape) > 2:
         fix = (
             f"use `.flatten(1)`, and build the next layer for {math.prod(given.shape[1:])} features"
         )
+        edits = [Replace(call_at(view), "$input.flatten(1)")]
     reason = f"the tensor has {given.numel} elements, and a {view.op} can't change their number"
-    yield Suspect(Weight.SIZE, view.location, f"is given shape {given.shape}", reason, fix)
+    yield Suspect(Weight.SIZE, view.location, f"is given shape {given.shape}", reason, fix, edits)
 
 
 def _window_suspects(call: TracedTensor, crash: Crash) -> Iterator[Suspect]:

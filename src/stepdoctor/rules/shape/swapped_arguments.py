@@ -23,8 +23,10 @@ None: it is reported only after a crash.
 """
 
 from stepdoctor.analysis.wording import quoted
+from stepdoctor.editing import Code, Repair, Replace
 from stepdoctor.facts import Crash, ops, parameters_behind
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.written import operand_at
 
 
 class SwappedArguments(Rule):
@@ -38,6 +40,8 @@ class SwappedArguments(Rule):
         if not labels or not scores or not scores.is_float or not parameters_behind(scores):
             return
         if not labels.requires_grad and labels.shape == scores.shape[:1] + scores.shape[2:]:
+            first, second = operand_at(call, 0), operand_at(call, 1)
+            swap = Replace(first, Code("$x", x=second)), Replace(second, Code("$x", x=first))
             yield Diagnosis(
                 "error",
                 call.location,
@@ -48,4 +52,5 @@ class SwappedArguments(Rule):
                     f" {scores.shape}; {quoted(call, 0, 'the first')} has shape {labels.shape}"
                 ],
                 fix="swap the two arguments",
+                edits=[Repair("swap the two arguments", *swap)],
             )

@@ -1,0 +1,108 @@
+"""Finds formulas that are written out and overflow, such as `log(1 + exp(x))`, in the source."""
+
+import ast
+from collections.abc import Iterator
+
+from stepdoctor.editing import Change, Code, Repair, Replace, part
+from stepdoctor.facts import Location
+from stepdoctor.rules.written import callee_of, expressions, is_inside
+
+_NOT_TORCH = ("np.", "numpy.", "math.")
+_Form = tuple[str, Location, Location]
+"""The template of torch's own function, its `$x`, and the innermost call that it replaces."""
+
+
+def in_stable_form(bad: Location | None) -> Change | None:
+    """All such formulas of a function, if one of them holds the call that went bad."""
+    near = expressions(bad, lambda node: isinstance(node, ast.Call | ast.BinOp))
+    found = {
+        at: f for at in near if bad and at.scope is bad.scope and (f := next(_forms(at), None))
+    }
+    if not any(is_inside(bad, at) or bad == inner for at, (_, _, inner) in found.items()):
+        return None
+    outer = (at for at in found if not any(at != other and is_inside(at, other) for other in found))
+    return Repair("", *(Replace(at, Code(found[at][0], x=found[at][1])) for at in outer))
+
+
+def _forms(at: Location) -> Iterator[_Form]:
+    if callee_of(at) == "log" and (inner := _input_of(at, "log")):
+        yield from _of(_beside_one(inner, ast.Add), "exp", "F.softplus($x)", at)
+        yield from _of(inner, "sigmoid", "F.logsigmoid($x)", at)
+        yield from _of(_beside_one(inner, ast.Sub), "sigmoid", "F.logsigmoid(-$x)", at)
+        yield from _of(inner, "softmax", f"$x.log_softmax({_options(inner)})", at)
+        if options := _options(inner):
+            yield from _of(_input_of(inner, "sum"), "exp", f"$x.logsumexp({options})", at)
+    elif callee_of(at) == "log1p":
+        yield from _of(_input_of(at, "log1p"), "exp", "F.softplus($x)", at)
+    elif isinstance(at.node, ast.BinOp) and isinstance(at.node.op, ast.Div):
+        above, below = at.of(at.node.left), _value(at.of(at.node.right))
+        if _is_one(at.node.left):
+            yield from _of(_beside_one(below, ast.Add), "exp", "torch.sigmoid(-$x)", at)
+        elif _is_same(above, _beside_one(below, ast.Add)):
+            yield from _of(above, "exp", "torch.sigmoid($x)", at)
+        elif _is_same(above, _input_of(below, "sum")) and part(below, "keepdim"):
+            yield from _of(above, "exp", f"$x.softmax({_options(below, 'keepdim')})", at)
+
+
+def _of(at: Location | None, name: str, template: str, use: Location) -> Iterator[_Form]:
+    if at and (given := _input_of(at, name)) and _is_unchanged(given, use):
+        if "-$x" in template and isinstance(getattr(given.node, "op", None), ast.USub):
+            template, given = template.replace("-$x", "$x"), part(given, 0) or given
+        yield template, given, _value(at)
+
+
+def _value(at: Location) -> Location:
+    """For a variable that the same function has assigned, the expression that it was given."""
+    if not isinstance(at.node, ast.Name):
+        return at
+    return next(reversed(_assignments(at, {at.code}, 0)), at)
+
+
+def _assignments(use: Location, names: set[str], first_line: int) -> list[Location]:
+    """What is assigned to these names from a line on, up to the statement of `use`."""
+    found = use.nearby(lambda node: isinstance(node, ast.Assign | ast.AugAssign))
+    return [
+        (isinstance(at.node, ast.Assign) and part(at, "value")) or at
+        for at in found
+        if first_line <= at.end_line < use.line and at.target() in names
+    ]
+
+
+def _is_unchanged(given: Location, use: Location) -> bool:
+    names = {node.id for node in ast.walk(given.node or ast.Pass()) if isinstance(node, ast.Name)}
+    return not _assignments(use, names, given.line)
+
+
+def _input_of(at: Location, name: str) -> Location | None:
+    at = _value(at)
+    is_torchs = not at.code.startswith(_NOT_TORCH)
+    return part(at, "input") if callee_of(at) == name and is_torchs else None
+
+
+def _options(at: Location, without: str = "") -> str:
+    """The arguments of a call other than its input."""
+    at = _value(at)
+    if not isinstance(at.node, ast.Call):
+        return ""
+    given = part(at, "input")
+    listed = [each for each in at.node.args if not given or each is not given.node]
+    named = [each for each in at.node.keywords if each.arg != without]
+    return ", ".join(ast.unparse(each) for each in (*listed, *named))
+
+
+def _beside_one(at: Location, sign: type[ast.operator]) -> Location | None:
+    """`p` in `1 + p`, `p + 1` or `1 - p`."""
+    node = _value(at).node
+    if not isinstance(node, ast.BinOp) or not isinstance(node.op, sign):
+        return None
+    if _is_one(node.left):
+        return at.of(node.right)
+    return at.of(node.left) if sign is ast.Add and _is_one(node.right) else None
+
+
+def _is_one(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value == 1
+
+
+def _is_same(first: Location, second: Location | None) -> bool:
+    return second is not None and _value(first).code == _value(second).code
