@@ -162,8 +162,8 @@ def _built_wrong(clash: LayerClash, crash: Crash) -> Iterator[Suspect]:
         fix = f"reshape its input, so that dim {clash.dim} has size {clash.expects}"
         if kind[-1] == "d" and dims <= 3 and clash.gets == clash.expects and not is_sample:
             other = f"{kind[:-2]}{dims}d"
-            edit = SetCallee(layer_at(clash.call), other)
-            yield Suspect(Weight.WOULD_FIT, built, takes, "", f"use `nn.{other}`", [edit])
+            edits = [SetCallee(layer_at(clash.call), other)]
+            yield Suspect(Weight.WOULD_FIT, built, takes, "", f"use `nn.{other}`", edits)
         yield Suspect(Weight.SIZE, call_site(clash.call), f"gives shape {given.shape}", "", fix)
         yield Suspect(Weight.OTHER_SIZE, built, takes, "", "use a layer that takes this input")
         return
