@@ -31,6 +31,15 @@ def cuts_behind(start: TracedTensor) -> Iterator[TracedTensor]:
             yield from (v for v in ancestors(value.likely_from) if v.is_cut)
 
 
+def cuts_of_loss(loss: TracedTensor) -> Iterator[TracedTensor]:
+    """For a loss that reaches no weight, a list of numbers may lead to the cut too."""
+    yield from cuts_behind(loss)
+    for value in ancestors(loss):
+        source = value.likely_from
+        if source and source.op == "item" and source.step == value.step and len(value.shape) == 1:
+            yield from (v for v in ancestors(source) if v.is_cut)
+
+
 def after_cuts(start: TracedTensor) -> Iterator[TracedTensor]:
     """`start` and what it came from, back to the nearest cuts."""
     return ancestors(start, lambda value: not value.is_cut)

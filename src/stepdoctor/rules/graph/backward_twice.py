@@ -28,6 +28,8 @@ A deliberate second pass with `retain_graph=True` raises no error, and is quiet.
 from stepdoctor.analysis.calls import in_order
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
+from stepdoctor.editing import Code, Replace, SetArgument, part
+from stepdoctor.editing.searching import call_of, passed_as
 from stepdoctor.facts import (
     Crash,
     OptimizerStep,
@@ -38,6 +40,7 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._reuse_edits import carried_edits
 
 
 class BackwardTwice(Rule):
@@ -65,12 +68,15 @@ class BackwardTwice(Rule):
                 fix=f"recompute `{name}` in every step; or, if it is state to carry over,"
                 " `.detach()` it. `retain_graph=True` would train on stale weights",
                 related=[(innermost(old.stack[1:]), "called from here"), failure],
+                edits=carried_edits(crash),
             )
             return
         if old and (found := self._not_detached(old, crash)):
             yield found
             return
         shared = f"both depend on the result of {old.op}, of shape {old.shape}" if old else ""
+        first = call_of(previous.location, "backward") if previous else None
+        is_updated = previous and self._update and self._update.step >= previous.step
         yield Diagnosis(
             "error",
             (previous or crash).location,
@@ -80,6 +86,8 @@ class BackwardTwice(Rule):
             fix="add the losses and call backward once; `.detach()` the shared value for the loss"
             " that must not train it; or pass `retain_graph=True` here",
             related=[(location_of(old), "shared by both"), failure],
+            # After an update, the kept graph would hold weights that have changed.
+            edits=[] if is_updated else [SetArgument(first, "retain_graph", "True")],
         )
 
     def _not_detached(self, old: TracedTensor, crash: Crash) -> Diagnosis | None:
@@ -103,6 +111,7 @@ class BackwardTwice(Rule):
                 (previous.location, "frees the graph"),
                 (crash.location, "goes through it again"),
             ],
+            edits=[Replace(passed_as(old, use), "$it.detach()")],
         )
 
 
@@ -132,4 +141,5 @@ def _old_in_place_of_new(old: TracedTensor, crash: Crash) -> Diagnosis | None:
             (made, "the new output"),
             (crash.location, "goes through the old graph again"),
         ],
+        edits=[Replace(passed_as(old, use), Code("$new", new=part(made, "target")))],
     )

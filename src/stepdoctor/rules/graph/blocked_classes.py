@@ -44,6 +44,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._layer_edits import without_layer
 
 _UNCHANGED = (ops.REARRANGES - {"cat", "stack"}) | {"dropout"}
 _SQUASHES = {
@@ -70,6 +71,7 @@ class _Seen:
     activation: TracedTensor
     loss: TracedTensor
     blocked: int
+    root: TracedTensor
 
 
 class BlockedClasses(Rule):
@@ -92,7 +94,7 @@ class BlockedClasses(Rule):
                 layer = source_of(last.inputs[0], _UNCHANGED | {"batch_norm", "add"})
                 if applies_parameters(layer):
                     blocked = scores.measured(_AT_ZERO) or 0 if loss.step >= _SETTLED else 0
-                    self._seen[last.site] = _Seen(last, call, blocked)
+                    self._seen[last.site] = _Seen(last, call, blocked, loss.root)
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         for seen in self._seen.values():
@@ -117,4 +119,5 @@ class BlockedClasses(Rule):
                 related=[(last.location, "runs here"), (loss.location, "the loss")],
                 step=0,
                 subjects=reached_parameters(last),
+                edits=without_layer(last, seen.root),
             )

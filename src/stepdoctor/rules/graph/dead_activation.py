@@ -29,11 +29,24 @@ note: a constant is the best answer there.
 """
 
 from stepdoctor.analysis.calls import applies_parameters
-from stepdoctor.analysis.loss_terms import terms_of
+from stepdoctor.analysis.loss_terms import loss_calls, terms_of
 from stepdoctor.analysis.stalled_parameters import zeroings
 from stepdoctor.analysis.wording import called, value_range, written_at
-from stepdoctor.facts import RunSummary, TracedTensor, graph_of, ops, reached_parameters, source_of
+from stepdoctor.editing import (
+    Alternative,
+)
+from stepdoctor.facts import (
+    RunSummary,
+    TracedLoss,
+    TracedTensor,
+    ancestors,
+    graph_of,
+    ops,
+    reached_parameters,
+    source_of,
+)
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._layer_edits import is_alone, other_activation, without_layer
 
 _FLAT_SOMEWHERE = ops.group(
     "relu relu6 clamp clamp_min clamp_max hardtanh hardsigmoid threshold sigmoid tanh softplus"
@@ -41,9 +54,16 @@ _FLAT_SOMEWHERE = ops.group(
 )
 _BETWEEN = ops.REARRANGES | {"batch_norm", "layer_norm", "dropout"}
 
+_UNSCALED = 20  # An input below minus this comes from unscaled data or too high a rate.
+
 
 class DeadActivation(Rule):
     explains = ("saturation",)
+
+    _loss: TracedTensor | None = None
+
+    def on_loss(self, loss: TracedLoss) -> None:
+        self._loss = loss.root
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         for call, parameters, since, evidence in zeroings(summary):
@@ -63,6 +83,7 @@ class DeadActivation(Rule):
                 related=[(call.location, "runs here")],
                 step=since,
                 subjects=parameters,
+                edits=_on_output(call, self._loss) if self._loss else (),
             )
 
 
@@ -83,3 +104,15 @@ def _is_activation(call: TracedTensor) -> bool:
     )
     is_open = is_gate and (call.min or 0) > 0
     return in_model and not (is_margin or is_open) and source.parameter is None and call.numel > 1
+
+
+def _on_output(dead: TracedTensor, loss: TracedTensor) -> list[Alternative]:
+    """Only a ReLU after the last layer is the cause itself. Elsewhere, its input is."""
+    after_layers = ancestors(loss, lambda value: not applies_parameters(value))
+    call = next((value for value in after_layers if value.site == dead.site), None)
+    if call is None or call.op != "relu" or (dead.inputs[0].min or 0) < -_UNSCALED:
+        return []
+    targets = (each.operand("target") for each in loss_calls(loss))
+    is_positive = all(t and t.is_float and (t.min or 0) >= 0 for t in targets)
+    soft = other_activation(call, "Softplus", "F.softplus")
+    return [soft if is_positive and is_alone(call, loss) else None, *without_layer(call, loss)]

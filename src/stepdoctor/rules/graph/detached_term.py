@@ -48,6 +48,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._cut_edits import cut_edits
 
 _SAME_AMOUNT, _SAME_RATIO = 1e-5, 1e-6  # Relative, and just above float32's rounding.
 
@@ -71,7 +72,7 @@ class DetachedTerm(Rule):
                     found = _constant(cut, term.joined_by, term.value.max, backward)
                     is_baseline = term.sign < 0 and is_without_gradients(cut)
                     may_be_meant = is_baseline or _counts_routes(cut, backward.root)
-                    yield replace(found, severity="note") if may_be_meant else found
+                    yield replace(found, severity="note", edits=()) if may_be_meant else found
                     break
             else:
                 added = _added_numbers(terms, sums)
@@ -203,4 +204,5 @@ def _constant(
         related=[(location_of(joint), "added to the loss here")],
         step=backward.step,
         subjects=parameters,
+        edits=cut_edits(cut, backward.root),
     )

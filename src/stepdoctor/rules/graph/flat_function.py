@@ -24,9 +24,20 @@ The graph is whole and nothing is raised, but everything before that call stays 
 Straight-through estimators are quiet, and so is any weight that has a gradient by another path.
 """
 
+import ast
+
 from stepdoctor.analysis.stalled_parameters import zeroings
 from stepdoctor.analysis.wording import written_at
-from stepdoctor.facts import RunSummary, ops
+from stepdoctor.editing import (
+    Alternative,
+    Insert,
+    Replace,
+    part,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
+from stepdoctor.facts import RunSummary, TracedTensor, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _STEPS = ops.group("round floor ceil trunc sign sgn floordiv floor_divide")
@@ -51,4 +62,17 @@ class FlatFunction(Rule):
                 step=since,
                 count=parameters[0].steps_measured,
                 subjects=parameters,
+                edits=[_straight_through(call)],
             )
+
+
+def _straight_through(call: TracedTensor) -> Alternative:
+    at = call_of(call.location, call.op)
+    given = part(at, "input")
+    if given is None or given.node is None or len(call.args) > 1:
+        return None
+    if not any(isinstance(node, ast.Call) for node in ast.walk(given.node)):
+        return Replace(at, "$input + ($it - $input).detach()")
+    # A layer must not run three times.
+    rounded = f"smooth + (torch.{call.op}(smooth) - smooth).detach()"
+    return [Insert("smooth = $input", before=at), Replace(at, rounded)]

@@ -35,11 +35,12 @@ from dataclasses import replace
 from itertools import islice
 
 from stepdoctor.analysis.calls import applies_parameters, first_input
-from stepdoctor.analysis.graph_cuts import cuts_behind, explain, is_without_gradients
+from stepdoctor.analysis.graph_cuts import cuts_behind, cuts_of_loss, explain, is_without_gradients
 from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_solved
 from stepdoctor.analysis.stalled_parameters import frozen_near, is_random_in, never_had_gradient
 from stepdoctor.analysis.syntax import is_conditional
 from stepdoctor.analysis.wording import count, names
+from stepdoctor.editing.searching import called_name
 from stepdoctor.facts import (
     Crash,
     Location,
@@ -55,6 +56,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._cut_edits import cut_edits
 
 _MOST_BACKWARDS, _MOST_CUTS = 2, 40  # To examine for one update, as each costs a walk.
 _LEAST_MEASUREMENTS = 2  # One batch may leave a branch of the model unused.
@@ -100,7 +102,9 @@ class GraphCut(Rule):
             unreached = set(trainable) if is_total else without_grad - set(reached)
             if backward.root is None or not unreached:
                 continue
-            for cut in islice(cuts_behind(backward.root), _MOST_CUTS):
+            has_weights = any(parameters_behind(backward.root))
+            cuts = cuts_behind(backward.root) if has_weights else cuts_of_loss(backward.root)
+            for cut in islice(cuts, _MOST_CUTS):
                 affected = [p for p in parameters_behind(cut) if p in unreached]
                 if affected and is_total:
                     # Once is a placeholder for a batch with nothing to learn from.
@@ -136,8 +140,9 @@ class GraphCut(Rule):
             if has_failed(summary) and summary.step >= LONG_RUN and not _is_target(cut, backward):
                 is_meant &= not is_random_in(stalled[0], backward.root)
             is_all = all(never_had_gradient(p) for p in step.optimizer.parameters if p.trainable)
+            is_meant &= not is_all
             yield Diagnosis(
-                "note" if is_meant and not is_all else "warning",
+                "note" if is_meant else "warning",
                 why.location,
                 message=f"no gradient reaches {names(stalled)}",
                 label="the graph ends here",
@@ -151,13 +156,14 @@ class GraphCut(Rule):
                 step=cut.step,
                 count=steps,
                 subjects=stalled,
+                edits=() if is_meant else cut_edits(cut, backward.root),
             )
 
     def on_crash(self, crash: Crash) -> RuleOutput:
         loss = first_input(crash.call)
         if not loss or "does not require grad" not in crash.message or crash.grad_disabled_at:
             return
-        if (cut := next(cuts_behind(loss), None)) and not frozen_near(loss):
+        if (cut := next(cuts_of_loss(loss), None)) and not frozen_near(loss):
             why, behind = explain(cut), parameters_behind(loss)
             failure = (crash.location, "fails: the loss does not require grad")
             yield Diagnosis(
@@ -169,6 +175,7 @@ class GraphCut(Rule):
                 fix=why.fix,
                 related=[failure, (cut.location, "computed here")],
                 subjects=behind,
+                edits=cut_edits(cut, loss),
             )
 
 
@@ -186,6 +193,8 @@ def _judge_without_optimizer(backward: TracedBackward) -> RuleOutput:
 
 def _looks_frozen(cut: TracedTensor, parameters: list[ParameterInfo]) -> bool:
     uses = (v for v in ancestors(cut) if any(source.parameter in parameters for source in v.inputs))
+    if cut.location and called_name(cut.location.node) == "sample":
+        return False  # A distribution switches gradients off by itself.
     return is_without_gradients(cut) or any(use.callers and not use.callers[0][1] for use in uses)
 
 
@@ -233,4 +242,5 @@ def _total_cut(
         related=[(backward.location, f"reaches 0 of {count(len(parameters), 'parameter')}")],
         step=backward.step,
         subjects=parameters,
+        edits=cut_edits(cut, backward.root),
     )

@@ -29,8 +29,18 @@ import re
 
 from stepdoctor.analysis.calls import applies_parameters, first_input
 from stepdoctor.analysis.wording import called, is_layers_own, location_of, rerun, written_at
+from stepdoctor.editing import (
+    Alternative,
+    Move,
+    OutOfPlace,
+    loop,
+)
+from stepdoctor.editing.searching import (
+    shared_frames,
+)
 from stepdoctor.facts import Crash, OptimizerStep, TracedTensor, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._reuse_edits import carried_edits, forward_after
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
@@ -56,6 +66,7 @@ class InPlaceWrite(Rule):
                 label=f"{write.op}_ overwrites a tensor of shape {write.shape}",
                 evidence=evidence,
                 fix=_repair(write),
+                edits=_edits(write, crash),
                 related=related,
             )
         else:
@@ -91,6 +102,7 @@ def _stepped(step: OptimizerStep, crash: Crash, evidence: list[str]) -> Diagnosi
                 (step.location, f"{update} changes the weights in place"),
                 (crash.location, "fails here"),
             ],
+            edits=carried_edits(crash),
         )
     return Diagnosis(
         "error",
@@ -98,8 +110,8 @@ def _stepped(step: OptimizerStep, crash: Crash, evidence: list[str]) -> Diagnosi
         message=f"{update} changes weights in place that a later backward call still needs",
         label="updates the weights",
         evidence=evidence,
-        fix=f"compute the second loss after {update}, or call both backward passes before either"
-        " step",
+        fix=f"compute the second loss after {update}",
+        edits=[forward_after(step, crash)],
         related=[(location_of(saver), "used the old weights"), (crash.location, "needs them here")],
     )
 
@@ -114,3 +126,16 @@ def _repair(write: TracedTensor) -> str:
     return (
         "write to a `.clone()`, use the out-of-place form, or move the write to after `backward()`"
     )
+
+
+def _edits(write: TracedTensor, crash: Crash) -> list[Alternative]:
+    """A write that is no part of the graph, as to a target or a weight, can wait for backward."""
+    at, backward = shared_frames(write.stack[:1], crash.stack)
+    is_weight = any(value.parameter for value in write.inputs[:1])
+    can_wait = (is_weight or not write.requires_grad) and loop(at) == loop(backward)
+    if at and (switch := at.enclosing("no_grad")):
+        at = switch
+    return [
+        Move(at, after=backward) if can_wait else None,
+        None if is_weight or write.by_library else OutOfPlace(written_at(write)),
+    ]

@@ -18,8 +18,8 @@ only the last bias learns. If the scores start huge, so are the first updates.
 ## Example
 
 ```diff
--layers = [nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(8)]  # found here
-+layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)]
+-layers = [nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(4)]  # found here
++layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4)]
  model = nn.Sequential(*layers, nn.Linear(8, 4))
  optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
  for step in range(100):
@@ -37,6 +37,9 @@ from itertools import pairwise
 
 from stepdoctor.analysis.harm import LONG_RUN, has_lagged, has_stalled
 from stepdoctor.analysis.wording import called, count, location_of, number, written_at
+from stepdoctor.editing import (
+    Alternative,
+)
 from stepdoctor.facts import (
     LayerSignal,
     Location,
@@ -50,6 +53,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._layer_edits import other_activation, redrawn, without_layer
 
 # Of the first spread. Six plain ReLU layers, which do train, leave 5e-3. Adam copes with less.
 _FADED, _FADED_FOR_SGD = 3e-4, 2e-3
@@ -58,6 +62,7 @@ _GROWN, _LARGE_SCORES = 30, 10  # Sound initialisations keep both the growth and
 # A layer's result over its input. torch's initial weights give about 0.6, and He's 1.4.
 _LOW_GAIN, _HIGH_GAIN = 0.2, 2.5
 _SQUASHES = ("sigmoid", "hardsigmoid", "softmax")
+_UNSQUASHED = ("Tanh", "torch.tanh"), ("ReLU", "torch.relu")
 _NORMS = ops.group("layer_norm instance_norm group_norm normalize softmax")
 _SUDDEN = 1e-3  # What is left from one layer to the next. No activation leaves so little.
 _FEWEST_SQUASHES, _FEWEST_PLAIN = 3, 6  # Fewer layers can't make it fade so far.
@@ -137,12 +142,14 @@ def _faded(layers: list[LayerSignal]) -> Diagnosis | None:
     squashes = [value for value in between if value.op in _SQUASHES]
     small = [layer for layer in layers[:-1] if 0 < _gain(layer) < _LOW_GAIN and _drawn_at(layer)]
     related: Location | None = None
+    edits: list[Alternative] = []
     if erased := _erased(layers):
         return _diagnose_erased(*erased, last.call)
     if small:
         location, label = _drawn_at(small[0]), "these weights start too small"
         cause = f"{_name(small[0])} passes on {_gain(small[0]):.1g} of what it gets"
         fix = "keep the layers' default initialisation, or use `nn.init.kaiming_normal_`"
+        edits = [redrawn(filter(None, map(_weight, small)))]
     elif len(squashes) >= max(_FEWEST_SQUASHES, _SQUASHED_SHARE * (len(layers) - 1)):
         squash = squashes[0]
         location = location_of(squash.module if called(squash) != squash.op else None, squash)
@@ -151,6 +158,8 @@ def _faded(layers: list[LayerSignal]) -> Diagnosis | None:
             f"{count(len(squashes), 'layer')} end in {called(squash)}, whose slope is at most 1/4"
         )
         fix = "use ReLU, GELU or tanh as the activation of hidden layers, or use fewer layers"
+        hidden = {written_at(each): each for each in squashes}.values()
+        edits = [[other_activation(each, *better) for each in hidden] for better in _UNSQUASHED]
     elif _is_gradual(layers):
         middle = layers[len(layers) // 2].call
         location, label = location_of(middle.module, middle), "one of many plain layers"
@@ -172,6 +181,7 @@ def _faded(layers: list[LayerSignal]) -> Diagnosis | None:
         related=[(related, "runs here")],
         step=0,
         subjects=reached_parameters(last.call),
+        edits=edits,
     )
 
 
@@ -211,6 +221,7 @@ def _diagnose_erased(
         " one nor their average says anything",
         step=0,
         subjects=reached_parameters(last),
+        edits=without_layer(norm, last),
     )
 
 
@@ -234,6 +245,7 @@ def _grown(layers: list[LayerSignal]) -> Diagnosis | None:
         " the layer's number of inputs",
         step=0,
         subjects=reached_parameters(last.call),
+        edits=[redrawn(filter(None, map(_weight, large)))],
     )
 
 

@@ -36,8 +36,21 @@ from itertools import pairwise
 
 from stepdoctor.analysis.calls import applies_parameters
 from stepdoctor.analysis.wording import names, receiver
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Delete,
+    Insert,
+    Replace,
+    SetArgument,
+    part,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
 from stepdoctor.facts import ParameterInfo, Trace, TracedBackward, TracedTensor, ancestors, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._tensor_code import outermost_copy
 
 _LOSS_LIKE = ops.LOSSES | ops.group("log log_softmax pow square abs softplus log_sigmoid norm")
 
@@ -114,4 +127,21 @@ def _diagnose(
             (outer.location, "adds to the strays"),
         ],
         affects=polluted,
+        edits=[_without_strays(inner, read, is_penalty)],
     )
+
+
+def _without_strays(inner: TracedBackward, read: TracedTensor, is_penalty: bool) -> Alternative:
+    at, inputs = call_of(inner.location, "backward"), part(read.location, "receiver")
+    if not is_penalty:
+        return SetArgument(at, "inputs", Code("[$inputs]", inputs=inputs))
+    if at is None or read.location is None or read.location.scope is not at.scope:
+        return None
+    weights = part(at, "gradient") or part(at, 0)
+    given = ", $weights" if weights else ""
+    call = f"(slope,) = torch.autograd.grad($receiver, $inputs{given}, create_graph=True)"
+    return [
+        Insert(Code(call, inputs=inputs, weights=weights), before=at),
+        Delete(at),
+        Replace(outermost_copy(read.location), "slope"),
+    ]

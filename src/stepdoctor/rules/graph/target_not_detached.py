@@ -30,6 +30,7 @@ a separate target network. For the residual gradient method, ignore this rule at
 
 from stepdoctor.analysis.loss_terms import MOST_LOSSES
 from stepdoctor.analysis.wording import names
+from stepdoctor.editing import Replace, part
 from stepdoctor.facts import (
     TracedLoss,
     TracedTensor,
@@ -87,8 +88,10 @@ def _judge(call: TracedTensor, prediction: TracedTensor, target: TracedTensor) -
     if not shared:
         return None
     is_q_value = value.op in _BEST or value.op == "gather"
+    is_sure = is_q_value and _is_of_action(prediction, target)
+    written = None if call.by_library else part(call.location, call.inputs.index(target))
     return Diagnosis(
-        "warning" if is_q_value and _is_of_action(prediction, target) else "note",
+        "warning" if is_sure else "note",
         value.location,
         message="the bootstrapped target is not detached, so the update moves it too",
         label="keeps its graph",
@@ -96,6 +99,7 @@ def _judge(call: TracedTensor, prediction: TracedTensor, target: TracedTensor) -
         fix="compute the next state's value under `torch.no_grad()`, or call `.detach()` on it",
         related=[(call.location, "compared here")],
         subjects=shared,
+        edits=[Replace(written, "$it.detach()")] if is_sure else (),
     )
 
 

@@ -56,6 +56,7 @@ from stepdoctor.rules.graph._dropped_terms import (
     is_optional,
     left_out_at,
 )
+from stepdoctor.rules.graph._output_edits import include_terms, use_output
 
 _LEAST_MEASUREMENTS = 5  # A few batches may leave a branch unused.
 _LAST_STEP = 3  # Later traces would show the same calls.
@@ -121,6 +122,7 @@ class UnusedOutput(Rule):
             step=0,
             subjects=idle,
             affects=held,
+            edits=[use_output(call, loss, self._losses)] if evidence and call else (),
         )
 
     def _is_hooked(self, call: TracedTensor) -> bool:
@@ -163,6 +165,7 @@ def _diagnose_dropped(terms: list[DroppedTerm], held: list[ParameterInfo]) -> Di
         step=0,
         subjects=idle,
         affects=held,
+        edits=[include_terms(terms)],
     )
 
 

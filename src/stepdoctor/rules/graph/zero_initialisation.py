@@ -36,6 +36,7 @@ from stepdoctor.analysis.stalled_parameters import (
 from stepdoctor.analysis.wording import count, location_of, names
 from stepdoctor.facts import RunSummary, ancestors
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._layer_edits import redrawn
 
 _LEAST_UPDATES = 5  # Units that can come apart have done so by then.
 _MOST_SHOWN = 3  # More lines would say nothing new.
@@ -65,6 +66,7 @@ class ZeroInitialisation(Rule):
                     related=[*others, (call.location, "the gradient ends here")],
                     step=0,
                     subjects=parameters,
+                    edits=[redrawn(zeros[:1])],
                 )
                 return
         held = [p for p in optimized_parameters(summary) if p.rows_alike]
@@ -81,4 +83,5 @@ class ZeroInitialisation(Rule):
                 " biases",
                 step=0,
                 subjects=alike,
+                edits=[redrawn(alike)],
             )

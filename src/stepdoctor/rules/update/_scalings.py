@@ -1,8 +1,15 @@
 """Finds the numbers that a mean loss is multiplied or divided by before backward."""
 
+import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stepdoctor.editing import (
+    Alternative,
+    Delete,
+    Replace,
+    part,
+)
 from stepdoctor.facts import TracedTensor, ops
 
 
@@ -44,3 +51,16 @@ def is_mean(call: TracedTensor) -> bool:
     return call.arg("reduction", "mean") in ("mean", "batchmean") and not (
         call.arg("size_average") is False or "sum" in call.args
     )
+
+
+def undone(call: TracedTensor) -> Alternative:
+    """The edit that takes a factor or a divisor off the loss."""
+    at = None if call.by_library else call.location
+    match at.node if at else None:
+        case ast.AugAssign():
+            return Delete(at)
+        case ast.BinOp():
+            is_left = getattr(call.arg("input"), "requires_grad", False)
+            is_number = isinstance(getattr(part(at, 0), "node", None), ast.Constant)
+            return Replace(at, "$0" if is_left and not is_number else "$1")
+    return None

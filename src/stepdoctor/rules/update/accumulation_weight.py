@@ -34,8 +34,17 @@ import math
 
 from stepdoctor.analysis.harm import has_failed
 from stepdoctor.analysis.wording import number
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+    part,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
 from stepdoctor.facts import (
     Backward,
+    Location,
     OptimizerStep,
     RunSummary,
     Setting,
@@ -46,10 +55,11 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import is_adaptive
-from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean
+from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean, undone
 
 _SAME = 0.01  # Relative: above the rounding of half precision.
 _HIGH_RATE = 0.5  # For SGD, once it is multiplied by the number of batches.
+_ITEMS = "num_items_in_batch"  # What the `Trainer` of transformers passes to a loss.
 _RESCALES = ops.group("div mul foreach_div foreach_mul")
 
 
@@ -58,6 +68,7 @@ class AccumulationWeight(Rule):
 
     def __init__(self) -> None:
         self._passes = 1
+        self._backward: Location | None = None
         self._seen: tuple[OptimizerStep, TracedTensor, list[Scaling]] | None = None
 
     def on_trace(self, trace: Trace) -> None:
@@ -69,7 +80,7 @@ class AccumulationWeight(Rule):
         first, second = traced[:2]
         is_alike = len({call.location for call in calls}) == 1 and first.reached == second.reached
         if is_alike and first.root and any(map(second.before.get, first.reached)):
-            self._passes, self._seen = len(calls), None
+            self._passes, self._seen, self._backward = len(calls), None, first.location
             mean = scalings_of_mean(first.root)
             if mean and not any(map(_rescales_gradient, trace.values)):
                 own = [s for s in mean[1] if not (first.scaled and s.call is first.root)]
@@ -85,14 +96,16 @@ class AccumulationWeight(Rule):
         setting = Setting("accumulation_steps", (), passes)
         if len(divisions) == len(scalings) == 2:
             last, first = divisions
+            own = last if first.by_library and not last.by_library else first
             yield Diagnosis(
                 "warning",
-                (last if first.by_library and not last.by_library else first).location,
+                own.location,
                 message=f"the loss is divided twice by the {passes} batches that are accumulated",
                 label=f"divides by {passes}",
                 evidence=[f"each update gets 1/{passes} of the mean gradient"],
                 fix="remove this division: the other one accounts for the accumulation",
                 related=[(last.location, "divides again")],
+                edits=[undone(own)],
                 step=0,
                 subjects=step.optimizer.parameters,
             )
@@ -113,6 +126,7 @@ class AccumulationWeight(Rule):
                 step=0,
                 subjects=step.optimizer.parameters,
                 setting=setting,
+                edits=[_divided(loss, self._backward, passes)],
             )
 
 
@@ -122,3 +136,11 @@ def _is(factor: float, wanted: float) -> bool:
 
 def _rescales_gradient(call: TracedTensor) -> bool:
     return call.op in _RESCALES and any(source_of(v).op == "grad" for v in call.inputs)
+
+
+def _divided(loss: TracedTensor, backward: Location | None, passes: int) -> Alternative:
+    at = None if loss.by_library else loss.location
+    taken = [each.arg for each in at.scope.args.args] if at and at.scope else []
+    if _ITEMS in taken and call_of(at, loss.op) and not part(at, "reduction"):
+        return Replace(at, f'$callee($args, reduction="sum") / {_ITEMS}')
+    return Replace(part(call_of(backward, "backward"), "receiver"), f"$it / {passes}")

@@ -26,7 +26,9 @@ a run's speed.
 It may be on because someone is looking for a NaN, so this is a note.
 """
 
-from stepdoctor.facts import TracedBackward
+from stepdoctor.editing import SetArgument
+from stepdoctor.editing.searching import call_of
+from stepdoctor.facts import Location, TracedBackward
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _FIRST_STEP = 3  # A script may check its first steps on purpose.
@@ -43,4 +45,12 @@ class AnomalyDetection(Rule):
                 evidence=["it records a stack trace for each operation, and scans each gradient"],
                 fix="remove `set_detect_anomaly(True)` or `detect_anomaly=True`; stepdoctor finds a"
                 " NaN's origin without it",
+                edits=[SetArgument(_switch(backward), "mode", "False", 0)],
             )
+
+
+def _switch(backward: TracedBackward) -> Location | None:
+    calls = (at.of(node) for at in backward.stack for node in at.source.nodes)
+    return next(
+        (at for at in calls if "anomaly" in at.text and call_of(at, "set_detect_anomaly")), None
+    )

@@ -31,6 +31,12 @@ from itertools import pairwise
 
 from stepdoctor.analysis.syntax import is_conditional
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import (
+    Move,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
 from stepdoctor.facts import (
     Backward,
     Location,
@@ -42,6 +48,9 @@ from stepdoctor.facts import (
     ancestors,
 )
 from stepdoctor.rules.base import Diagnosis, RuleOutput, TracedRule
+from stepdoctor.rules.update._step_edits import (
+    clear_elsewhere,
+)
 
 
 class GradientsCleared(TracedRule):
@@ -91,6 +100,9 @@ class GradientsCleared(TracedRule):
                 ],
                 step=0,
                 affects=parameters,
+                edits=()
+                if is_held_back
+                else clear_elsewhere(clear.location, backward.location, step.location),
             )
 
     def on_trace(self, trace: Trace) -> RuleOutput:
@@ -123,6 +135,9 @@ class GradientsCleared(TracedRule):
                     (step.location, "gets the last batch's alone"),
                 ],
                 affects=step.optimizer.parameters,
+                edits=[
+                    Move(call_of(clear.location, "zero_grad"), after=call_of(step.location, "step"))
+                ],
             )
 
     def _is_repeated(self, kind: str, clear: ZeroGrad) -> bool:

@@ -29,8 +29,12 @@ for a network that has not begun to train.
 
 from stepdoctor.analysis.stalled_parameters import optimized_parameters
 from stepdoctor.analysis.wording import count, names, number
+from stepdoctor.editing import Alternative, Code, Replace, part
+from stepdoctor.editing.searching import call_of
 from stepdoctor.facts import GradClip, Location, RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._optimizer_edits import given_to
+from stepdoctor.rules.update._step_edits import as_list, clip_before, unscale
 
 _NO_LIMIT = 1e6  # A call with a limit this large is there to measure the norm.
 _LEAST_CALLS = 3  # The first call may differ from the rest.
@@ -55,8 +59,8 @@ class IneffectiveClipping(Rule):
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         for location, calls in self._calls.items():
             is_trained = location in self._trained
-            if len(calls) >= _LEAST_CALLS and (found := _problem(calls, location, is_trained)):
-                (message, evidence, fix), last = found, calls[-1]
+            if len(calls) >= _LEAST_CALLS and (found := _problem(calls, summary, is_trained)):
+                (message, evidence, fix, edit), last = found, calls[-1]
                 is_scaled = last.still_scaled and last.norm
                 yield Diagnosis(
                     "warning",
@@ -69,13 +73,19 @@ class IneffectiveClipping(Rule):
                     count=len(calls),
                     subjects=last.parameters,
                     affects=optimized_parameters(summary),
+                    edits=[edit],
                 )
 
 
 def _problem(
-    calls: list[GradClip], location: Location | None, is_trained: bool
-) -> tuple[str, str, str] | None:
-    """The message, the evidence and the fix."""
+    calls: list[GradClip], summary: RunSummary, is_trained: bool
+) -> tuple[str, str, str, Alternative] | None:
+    """The message, the evidence, the fix and its edit."""
+    location, clipped = calls[0].location, set(calls[-1].parameters)
+    stepping = [each for each in summary.optimizers if each.steps]
+    own = [each for each in stepping if not clipped.isdisjoint(each.parameters)] or stepping
+    step, held = (own[0].first_stepped, given_to(own[0])) if len(own) == 1 else (None, None)
+    parameters = part(call_of(location, "clip_grad_norm_", "clip_grad_value_"), 0)
     later, last, seen = calls[1:], calls[-1], f"in the {count(len(calls), 'call')} examined"
     norm, limit = number(last.norm), number(last.limit)
     given = location.argument(0, "the parameters") if location else "the parameters"
@@ -84,27 +94,36 @@ def _problem(
             "clipping is given no parameters",
             f"`{given}` was empty {seen}: an iterator or generator is exhausted after one use",
             f"make `{given}` a list, or pass `model.parameters()` afresh at each call",
+            as_list(parameters),
         )
     if not any(clip.norm or any(p.optimized for p in clip.parameters) for clip in calls):
         return (
             "clipping is given parameters that are not being trained",
             f"{names(last.parameters)} are in no optimizer, and had no gradient {seen}",
             "clip the parameters of the model that the optimizer updates",
+            Replace(parameters, Code("$held", held=call_of(held, "parameters"))),
         )
     if is_trained and not any(clip.norm for clip in calls):
         evidence = f"they were missing or zero {seen}"
-        return "clipping runs when there are no gradients", evidence, _ORDER
+        return (
+            "clipping runs when there are no gradients",
+            evidence,
+            _ORDER,
+            clip_before(location, step),
+        )
     if is_trained and not any(clip.fresh and clip.norm for clip in later):
         return (
             "clipping runs on gradients that the optimizer has used already",
             f"{seen}, the update had applied them unclipped; the last had a norm of {norm}"
             f" against a limit of {limit}",
             _ORDER,
+            clip_before(location, step),
         )
     if all(clip.still_scaled and not clip.norm <= _SCALED_NORM * clip.limit for clip in calls):
         return (
             "clipping runs on gradients that are still scaled",
             f"their norm was {norm}, loss scale included, against a limit of {limit}",
             "call `scaler.unscale_(optimizer)` before clipping",
+            unscale(step, location),
         )
     return None

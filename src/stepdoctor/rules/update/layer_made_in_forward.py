@@ -29,8 +29,11 @@ from collections import defaultdict
 
 from stepdoctor.analysis.stalled_parameters import optimized_parameters, unoptimized_parameters
 from stepdoctor.analysis.wording import count
-from stepdoctor.facts import Location, ModuleInfo, RunSummary
+from stepdoctor.facts import Location, ModuleInfo, ParameterInfo, RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._optimizer_edits import (
+    build_in_init,
+)
 
 _LEAST_STEPS = 3  # With fewer, a line may only have built several layers that start late.
 
@@ -40,10 +43,13 @@ class LayerMadeInForward(Rule):
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         by_line: dict[Location | None, dict[int, ModuleInfo | None]] = defaultdict(dict)
+        made: dict[Location | None, ParameterInfo] = {}
         for parameter, backward in unoptimized_parameters(summary).items():
             module = parameter.module
             if not (parameter.is_grad_used or (module and (module.copied or module.loaded))):
                 by_line[parameter.location].setdefault(backward.step, module)
+                if parameter.location not in made or len(parameter.shape) > 1:
+                    made[parameter.location] = parameter
         trains_a_model = any(
             p.is_nn_parameter and p.steps_measured for p in optimized_parameters(summary)
         )
@@ -69,4 +75,5 @@ class LayerMadeInForward(Rule):
                 step=0,
                 count=len(by_step),
                 subjects=[location],
+                edits=build_in_init(made[location]) if trains_a_model else (),
             )

@@ -26,10 +26,21 @@ Autocast keeps the weights in float32, and is quiet. So are optimizers that carr
 forward, once their weights move.
 """
 
+import ast
 import math
 
 from stepdoctor.analysis.wording import count, names, number
-from stepdoctor.facts import OptimizerInfo, OptimizerStep, RunSummary
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+    Unwrap,
+    part,
+)
+from stepdoctor.editing.searching import (
+    called_name,
+    reads_of,
+)
+from stepdoctor.facts import Location, OptimizerInfo, OptimizerStep, RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
@@ -87,4 +98,25 @@ def _judge(optimizer: OptimizerInfo, rate: float) -> Diagnosis | None:
         related=[(optimizer.location, "updates them")],
         step=0,
         subjects=stuck,
+        edits=_in_float32(worst.cast_at, dtype) if worst.cast_at else (),
     )
+
+
+def _in_float32(cast: Location, dtype: str) -> list[Alternative]:
+    """Without the model's cast; or without those of its inputs too."""
+    method = "half" if dtype == "float16" else dtype
+    casts = [
+        cast.of(node)
+        for node in cast.source.nodes
+        if called_name(node) == method and isinstance(node, ast.Call)
+    ]
+    dtypes = reads_of(f"torch.{dtype}", cast)
+    others = [
+        cast.of(node)
+        for node in cast.source.nodes
+        if isinstance(node, ast.Attribute) and ast.unparse(node) == f"torch.{dtype}"
+        if "autocast" not in cast.of(node).text
+    ]
+    everywhere = [*map(Unwrap, casts), *(Replace(at, "torch.float32") for at in others)]
+    is_plain = len(casts) + len(others) == 1 and part(cast, 1) is None and dtypes == [part(cast, 0)]
+    return [Unwrap(cast) if is_plain else everywhere]

@@ -32,16 +32,32 @@ import ast
 
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import (
+    Code,
+    Insert,
+    Replace,
+    part,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+    frame_beside,
+)
 from stepdoctor.facts import (
     Location,
     ParameterInfo,
     RunSummary,
     Trace,
     TracedBackward,
+    TracedTensor,
     UpdateHistory,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import KnowsUpdates
+from stepdoctor.rules.update._step_edits import (
+    as_list,
+    before_clipping,
+    uncalled,
+)
 
 _LEAST_UPDATES, _LEAST_SHARE = 4, 0.5  # Fewer may be batches that the script skips.
 
@@ -52,6 +68,8 @@ class MissingBackward(KnowsUpdates, Rule):
     def __init__(self) -> None:
         super().__init__()
         self._backward: Location | None = None
+        self._loss: TracedTensor | None = None
+        """The last single number with a graph, in a step without backward."""
         self._used_in: dict[ParameterInfo, int] = {}
         """The last traced step in which each took part in a graph."""
 
@@ -63,6 +81,7 @@ class MissingBackward(KnowsUpdates, Rule):
             if call.requires_grad and not call.in_place:
                 used = (v.parameter for v in call.inputs if v.parameter and v.parameter.optimized)
                 self._used_in |= dict.fromkeys(used, trace.step)
+                self._loss = call if call.numel == 1 else self._loss
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         for history in self.histories(summary):
@@ -75,7 +94,7 @@ class MissingBackward(KnowsUpdates, Rule):
             is_total = idle == optimizer.steps
             runs_forward = any(self._used_in.get(p, -1) > summary.step - idle for p in held)
             if is_total and runs_forward and not any(p.moved for p in held):
-                yield _never(history)
+                yield _never(history, self._loss)
             elif not is_total and (found := self._no_longer(history, summary.step - idle)):
                 yield found
 
@@ -104,18 +123,21 @@ class MissingBackward(KnowsUpdates, Rule):
             related=[(backward, "never called again"), (step, "changes nothing")],
             step=since,
             count=history.without_backward,
+            edits=[as_list(_iterated(backward.of(loop)))] if loop and is_inner else (),
             subjects=optimizer.parameters,
         )
 
 
-def _never(history: UpdateHistory) -> Diagnosis:
+def _never(history: UpdateHistory, loss: TracedTensor | None) -> Diagnosis:
     optimizer, step = history.optimizer, history.optimizer.first_stepped
-    uncalled = next(step.nearby(_lacks_parentheses), None) if step else None
+    bare = uncalled("backward", step)
+    at = frame_beside(loss.stack, call_of(step, "step")) if loss else None
+    call = Insert(Code("$loss.backward()", loss=part(at, "target")), before=before_clipping(step))
     return Diagnosis(
         "error",
-        uncalled or step,
+        bare or step,
         message="backward is never called, so the weights are never updated",
-        label="not a call: it has no parentheses" if uncalled else "has no gradient to apply",
+        label="not a call: it has no parentheses" if bare else "has no gradient to apply",
         evidence=[
             f"after {count(optimizer.steps, 'update')} with no backward call, none of"
             f" {count(len(optimizer.parameters), 'parameter')} has changed"
@@ -125,11 +147,11 @@ def _never(history: UpdateHistory) -> Diagnosis:
         step=0,
         count=optimizer.steps,
         subjects=optimizer.parameters,
+        edits=[Replace(bare, "$it()") if bare else call],
     )
 
 
-def _lacks_parentheses(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.Expr(ast.Attribute(attr="backward")):
-            return True
-    return False
+def _iterated(at: Location) -> Location | None:
+    """`batches`, in a loop over `batches` or over `enumerate(batches)`."""
+    source = at.of(at.node.iter) if isinstance(at.node, ast.For) else None
+    return part(call_of(source, "enumerate", "tqdm"), 0) or source

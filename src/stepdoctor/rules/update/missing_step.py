@@ -48,6 +48,9 @@ from stepdoctor.facts import (
 )
 from stepdoctor.findings import Severity
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._step_edits import (
+    step_edit,
+)
 
 _LEAST_CALLS = 4  # A script may try out backward a few times before it trains.
 _LEAST_SCALED_CALLS = 32  # A GradScaler skips steps until it has found its scale.
@@ -115,6 +118,7 @@ class MissingStep(Rule):
                     step=0,
                     count=self._calls,
                     subjects=parameters,
+                    edits=() if is_waiting or is_scored else [step_edit(optimizer, backward)],
                 )
 
 

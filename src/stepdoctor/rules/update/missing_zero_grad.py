@@ -38,6 +38,12 @@ from stepdoctor.facts import (
     ZeroGrad,
 )
 from stepdoctor.rules.base import Diagnosis, RuleOutput, TracedRule
+from stepdoctor.rules.update._step_edits import (
+    clear_by_hand,
+    zero_grad_edit,
+)
+
+_MOST_PASSES = 8  # Enough to see a line repeat.
 
 
 class MissingZeroGrad(TracedRule):
@@ -55,8 +61,13 @@ class MissingZeroGrad(TracedRule):
         """What each update left, for as long as nothing has cleared it."""
         self._added_to: dict[OptimizerInfo, Backward] = {}
         self._previous: TracedBackward | None = None
+        self._passes: list[Backward] = []
+        """The first few since the last update."""
+        self._has_updated = False
 
     def on_backward(self, backward: Backward) -> RuleOutput:
+        earlier = [] if self._has_updated else self._passes
+        self._passes, self._has_updated = [*earlier, backward][:_MOST_PASSES], False
         if not isinstance(backward, TracedBackward):
             self._left = {o: left for o, left in self._left.items() if o in self._added_to}
             self._previous = None
@@ -75,7 +86,8 @@ class MissingZeroGrad(TracedRule):
             return
         if all(before[p] and before[p] == previous.after.get(p) for p in by_hand):
             fix = "after the update, clear each gradient: `p.grad = None`, or `model.zero_grad()`"
-            yield _diagnose(backward, by_hand, before[by_hand[0]], fix)
+            diagnosis = _diagnose(backward, by_hand, before[by_hand[0]], fix)
+            yield replace(diagnosis, edits=[clear_by_hand(by_hand, backward.location)])
 
     def on_zero_grad(self, clear: ZeroGrad) -> None:
         for left in self._left.values():
@@ -83,13 +95,17 @@ class MissingZeroGrad(TracedRule):
                 left.pop(parameter, None)
 
     def on_step(self, step: OptimizerStep) -> RuleOutput:
-        optimizer = step.optimizer
+        optimizer, self._has_updated = step.optimizer, True
         backward, left = self._added_to.pop(optimizer, None), self._left.pop(optimizer, {})
         stale = [p for p in left if step.grads and step.grads.get(p)]
         if backward and stale:
             fix = f"call `{optimizer.name}.zero_grad()` once for each step, before backward"
             diagnosis = _diagnose(backward, stale, left[stale[0]], fix)
-            yield replace(diagnosis, related=[(step.location, "applies old and new together")])
+            yield replace(
+                diagnosis,
+                related=[(step.location, "applies old and new together")],
+                edits=[zero_grad_edit(self._passes, step.location)],
+            )
         if step.grads_after:
             self._left[optimizer] = {p: norm for p, norm in step.grads_after.items() if norm}
 

@@ -42,6 +42,9 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._optimizer_edits import (
+    add_parameters,
+)
 
 _MOST_EXAMINED = 32  # Each parameter costs a walk of the graph.
 
@@ -78,6 +81,7 @@ class NotInOptimizer(Rule):
                 related=[(owner.location, "built here")],
                 step=0,
                 subjects=[*parameters, *(p.location for p in parameters)],
+                edits=add_parameters(optimizer, parameters) if is_slip or is_harmful else (),
             )
 
 

@@ -24,9 +24,10 @@ Plain SGD has no state, and is quiet. So are a new optimizer for each phase, fol
 one for weights that are reloaded or set by hand each time, as in meta-learning.
 """
 
-from stepdoctor.facts import RunSummary
+from stepdoctor.facts import RunSummary, outermost
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import is_adaptive
+from stepdoctor.rules.update._optimizer_edits import before_the_loop
 
 _IN_A_ROW = 12  # Fewer may be a comparison of settings.
 
@@ -54,4 +55,5 @@ class OptimizerRebuilt(Rule):
                 fix="build the optimizer once, before the loop",
                 step=0,
                 subjects=first.parameters,
+                edits=[before_the_loop(outermost(first.created_at))],
             )

@@ -26,6 +26,7 @@ Casting a registered parameter inside `forward` is quiet.
 """
 
 from stepdoctor.analysis.stalled_parameters import has_stepped
+from stepdoctor.editing import Replace, part
 from stepdoctor.facts import (
     Crash,
     RunSummary,
@@ -35,6 +36,11 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._optimizer_edits import (
+    WrapLast,
+)
+
+_AS_LEAF = "$it.detach().requires_grad_()"
 
 
 class ParameterLost(Rule):
@@ -73,13 +79,16 @@ def _is_made_of_lost_parameter(value: TracedTensor) -> bool:
 
 def _diagnose(value: TracedTensor, evidence: str) -> Diagnosis:
     name = (value.location and value.location.target()) or "the result"
+    at, is_wrapped = value.location, any(p.is_nn_parameter for p in reached_parameters(value))
+    fix = "`nn.Parameter(tensor.to(...))`" if is_wrapped else "`tensor.to(...).requires_grad_()`"
     return Diagnosis(
         "error",
         value.location,
         message=f"`{name}` is not a parameter, but the result of `{value.op}` on one",
         label="not a leaf, so not registered",
         evidence=[evidence],
-        fix=f"apply `{value.op}` first and wrap last: `nn.Parameter(tensor.to(...))`",
+        fix=f"apply `{value.op}` first and wrap last: {fix}",
         step=0,
         affects=reached_parameters(value),
+        edits=[WrapLast(at)] if is_wrapped else [Replace(part(at, "value"), _AS_LEAF)],
     )

@@ -30,6 +30,7 @@ from stepdoctor.analysis.stalled_parameters import unoptimized_parameters
 from stepdoctor.analysis.wording import count, names
 from stepdoctor.facts import OptimizerInfo, ParameterInfo, RunSummary, Trace, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.update._optimizer_edits import take_current
 
 _MOST_EXAMINED = 256  # Each is compared with every idle parameter.
 
@@ -103,4 +104,9 @@ def _diagnose(
         step=0,
         subjects=[*idle, *(p.location for p in used)],
         affects=[*idle, *used],
+        edits=take_current(
+            optimizer,
+            root,
+            (top if top and top.location == made else used[0]).created_at if is_later else (),
+        ),
     )

@@ -37,7 +37,12 @@ from stepdoctor.analysis.stalled_parameters import (
     written_parameters,
 )
 from stepdoctor.analysis.wording import count, names
-from stepdoctor.facts import Crash, ModuleInfo, ParameterInfo, RunSummary, Trace
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+    part,
+)
+from stepdoctor.facts import Crash, Location, ModuleInfo, ParameterInfo, RunSummary, Trace
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 
@@ -73,9 +78,11 @@ class UnregisteredLayer(Rule):
             kind = "Parameter" if isinstance(hidden, ParameterInfo) else "Module"
             proper = f"nn.{kind}{'Dict' if 'dict' in hidden.container.lower() else 'List'}"
             is_teacher = isinstance(hidden, ModuleInfo) and (hidden.loaded or not hidden.training)
+            made = location and (location.definition(f"self.{attribute}") or location)
+            is_meant = is_teacher and not others
             yield Diagnosis(
-                "note" if is_teacher and not others else "warning",
-                location and (location.definition(f"self.{attribute}") or location),
+                "note" if is_meant else "warning",
+                made,
                 message=f"`{attribute}` is a plain {hidden.container}, so what it holds is not"
                 " registered and never trained",
                 label="invisible to parameters()",
@@ -85,4 +92,13 @@ class UnregisteredLayer(Rule):
                 step=0,
                 subjects=[p.location for p in parameters],
                 affects=[*parameters, attribute],
+                edits=() if is_meant else [_register(made, attribute, proper)],
             )
+
+
+def _register(made: Location | None, attribute: str, proper: str) -> Alternative:
+    value = part(made, "value")
+    if made is None or value is None or not made.target().endswith(f".{attribute}"):
+        return None
+    is_empty = value.code in ("[]", "{}", "list()", "dict()")
+    return Replace(value, f"{proper}()" if is_empty else f"{proper}($it)")

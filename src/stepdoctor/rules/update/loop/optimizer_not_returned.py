@@ -30,6 +30,7 @@ A module that builds no optimizer is quiet, and so is one that steps its own.
 """
 
 from stepdoctor.analysis.wording import count
+from stepdoctor.editing import Code, Insert, function, part
 from stepdoctor.facts import RunSummary, TracedBackward
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -58,5 +59,11 @@ class OptimizerNotReturned(Rule):
                     fix=f"return `{optimizer.name}` from the function that builds it",
                     step=0,
                     subjects=held,
+                    edits=[
+                        Insert(
+                            Code("return $optimizer", optimizer=part(optimizer.location, "target")),
+                            last_in=function(optimizer.location),
+                        )
+                    ],
                 )
                 return

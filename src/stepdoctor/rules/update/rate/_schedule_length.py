@@ -4,6 +4,7 @@ from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_lagged, has_solve
 from stepdoctor.analysis.wording import count, number
 from stepdoctor.facts import RunSummary, SchedulerInfo, Setting, UpdateHistory
 from stepdoctor.rules.update._history import is_adaptive
+from stepdoctor.rules.update.rate._schedule_edits import in_epochs, step_each
 from stepdoctor.rules.update.rate._scheduler_source import (
     has_length_of_outer_loop,
     is_computed,
@@ -65,6 +66,7 @@ def warm_up(history: UpdateHistory, summary: RunSummary) -> Cause | None:
             _STEP_EACH_UPDATE,
             PER_BATCH,
             first.location if first else None,
+            [step_each("update", history, first)] if first else (),
         )
     settings = first.settings if first else {}
     name = next((n for n in settings if "warm" in n.lower() or n == "total_iters"), None)
@@ -93,6 +95,7 @@ def _too_rarely(history: UpdateHistory, scheduler: SchedulerInfo) -> Cause | Non
         f" scheduler was stepped once in about {scheduler.updates // max(1, scheduler.calls)}",
         _STEP_EACH_UPDATE,
         PER_BATCH,
+        edits=[step_each("update", history, scheduler)],
     )
 
 
@@ -108,6 +111,7 @@ def _too_often(history: UpdateHistory, scheduler: SchedulerInfo) -> Cause | None
         f"the scheduler is stepped {times} times for each update, so its schedule ends early",
         f"its length is {length:,.0f}, and the run made {updates:,} updates",
         "step the scheduler only where the optimizer steps",
+        edits=[step_each("update", history, scheduler)],
     )
 
 
@@ -127,6 +131,7 @@ def _swings(history: UpdateHistory, scheduler: SchedulerInfo, epoch: int) -> Cau
         f" updates: the rate rose again {count(rates.turns, 'time')}",
         _STEP_EACH_EPOCH,
         _PER_EPOCH,
+        edits=in_epochs(history, scheduler),
     )
 
 
@@ -153,4 +158,5 @@ def _ends_early(
         f" {number(rates.peak)} to {number(rates.latest)}",
         _STEP_EACH_EPOCH,
         _PER_EPOCH,
+        edits=in_epochs(history, scheduler),
     )

@@ -1,9 +1,16 @@
 """Where the rate and the schedule were chosen, and what to blame there."""
 
+import ast
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepdoctor.analysis.syntax import statements_near
+from stepdoctor.editing import (
+    Alternative,
+    Replace,
+    part,
+)
 from stepdoctor.facts import Location, SchedulerInfo, Setting, UpdateHistory
 
 LENGTHS = {
@@ -29,6 +36,7 @@ class Cause(NamedTuple):
     fix: str
     setting: Setting | None = None
     location: Location | None = None
+    edits: Sequence[Alternative] = ()
 
 
 def rounded(value: float) -> float:
@@ -60,3 +68,13 @@ def schedule_location(history: UpdateHistory) -> Location | None:
     optimizer = history.optimizer
     statements = statements_near([optimizer.first_stepped, optimizer.location])
     return next((s for s in statements if _ASSIGNS_RATE.search(s.text)), optimizer.location)
+
+
+def scaled_by_hand(history: UpdateHistory, factor: float) -> Alternative:
+    """A script that assigns each rate itself overwrites the one that the optimizer was given."""
+    at = schedule_location(history)
+    is_set = at and isinstance(at.node, ast.Assign) and _ASSIGNS_RATE.search(at.text)
+    value = part(at, "value") if is_set else None
+    return (
+        Replace(value, f"{rounded(factor)} * $it") if value and "'lr'" not in value.code else None
+    )

@@ -35,7 +35,16 @@ from statistics import median_high
 from stepdoctor.analysis.calls import applies_parameters
 from stepdoctor.analysis.harm import LONG_RUN, has_failed, has_lagged, has_stalled
 from stepdoctor.analysis.stalled_parameters import zeroings
-from stepdoctor.analysis.wording import called, number
+from stepdoctor.analysis.wording import called, is_layers_own, location_of, number
+from stepdoctor.editing import (
+    Alternative,
+    SetArgument,
+    SetCallee,
+    part,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
 from stepdoctor.facts import (
     MeasuredUpdate,
     RunSummary,
@@ -49,7 +58,7 @@ from stepdoctor.facts import (
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import KnowsUpdates, is_adaptive, scale_of, weights_of
 from stepdoctor.rules.update._scalings import is_mean
-from stepdoctor.rules.update.rate._settings import rate_setting, schedule_location
+from stepdoctor.rules.update.rate._settings import rate_setting, scaled_by_hand, schedule_location
 
 # An update as a share of the weights: one that can do harm; one that replaces them; a sound one.
 _LARGE, _HUGE, _SOUND = 0.1, 1.0, 0.03
@@ -166,6 +175,7 @@ class LearningRateTooHigh(KnowsUpdates, Rule):
                 label="grows with the batch",
                 fix="use the mean over the batch, or divide the learning rate by the batch's size",
                 setting=None,
+                edits=[_averaged(self._sum)],
             )
         return found
 
@@ -175,7 +185,10 @@ def _diagnose(
 ) -> Diagnosis:
     optimizer, peak = history.optimizer, history.rates.peak
     setting: Setting | None
-    location, setting = rate_setting(history, max(min(_SOUND / size, 0.1), 1e-4))
+    factor = max(min(_SOUND / size, 0.1), 1e-4)
+    if is_adaptive(optimizer):  # Its rate is the size of its updates, whatever the data.
+        factor = min(factor, 1 / _excess(history))
+    location, setting = rate_setting(history, factor)
     message = f"the learning rate of {number(peak)} {'is' if is_certain else 'may be'} too high"
     fix = f"lower the learning rate to about {setting.better}"
     if not is_adaptive(optimizer):
@@ -200,6 +213,7 @@ def _diagnose(
         step=history.first_step,
         subjects=optimizer.parameters,
         setting=setting,
+        edits=[] if history.schedulers else [scaled_by_hand(history, factor)],
     )
 
 
@@ -251,3 +265,10 @@ def _wholly_dead(summary: RunSummary, history: UpdateHistory) -> tuple[float, st
         if since and parameters[0] in held and not applies_parameters(call):
             return 1, f"since step {since}, {called(call)} has passed no gradient: it is dead"
     return None
+
+
+def _averaged(total: TracedTensor) -> Alternative:
+    if total.op == "sum":
+        return SetCallee(call_of(total.location, "sum"), "mean")
+    at = location_of(total.module if is_layers_own(total) else None, total)
+    return SetArgument(at, "reduction", '"mean"') if part(at, "reduction") else None

@@ -30,9 +30,11 @@ optimizer that trains, which freezes one part.
 
 from stepdoctor.analysis.harm import has_solved
 from stepdoctor.analysis.wording import number
-from stepdoctor.facts import RunSummary
+from stepdoctor.editing import Alternative
+from stepdoctor.facts import RunSummary, UpdateHistory
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import KnowsUpdates
+from stepdoctor.rules.update.rate._schedule_edits import in_epochs, step_each
 from stepdoctor.rules.update.rate._settings import length_setting, schedule_location
 
 _ZERO_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.5  # Of the run: more than the tail of a sound decay.
@@ -59,17 +61,15 @@ class LearningRateZero(KnowsUpdates, Rule):
             is_frozen = others_train and not (rates.peak or optimizer.scheduler)
             is_done = optimizer.scheduler == "ReduceLROnPlateau"
             is_done |= bool(history.schedulers) and rates.latest > 0 and has_solved(summary)
+            fix, edits = _repair(history)
             yield Diagnosis(
                 "note" if is_frozen or is_done else "warning",
                 schedule_location(history),
                 message=f"the learning rate has been {size} for {wasted} of {steps} steps",
                 label=f"this {optimizer.scheduler or 'line'} sets it",
                 evidence=[f"it peaked at {number(rates.peak)}, and is now {number(rates.latest)}"],
-                fix="count the schedule in the unit that you step it in: if `scheduler.step()` runs"
-                " for each batch, its lengths are epochs times batches"
-                if rates.peak
-                else "give the optimizer a rate above zero; with a warm-up, call"
-                " `scheduler.step()` after each update",
+                fix=fix,
+                edits=() if is_frozen or is_done else edits,
                 related=[(optimizer.location, "the optimizer")],
                 step=max(0, summary.step - wasted),
                 count=wasted,
@@ -78,3 +78,21 @@ class LearningRateZero(KnowsUpdates, Rule):
                 if history.schedulers and rates.peak
                 else None,
             )
+
+
+def _repair(history: UpdateHistory) -> tuple[str, list[Alternative]]:
+    last = history.schedulers[-1:]
+    if history.rates.peak:
+        return (
+            "count the schedule in the unit that you step it in: if `scheduler.step()` runs for"
+            " each batch, its lengths are epochs times batches"
+        ), [edit for scheduler in last for edit in in_epochs(history, scheduler)]
+    if last and last[0].position > last[0].calls > 0:
+        return (
+            f"the schedule was resumed at its step {last[0].position - last[0].calls:,}, where it"
+            " had ended: give it the length of all the runs together"
+        ), []
+    return (
+        "give the optimizer a rate above zero; with a warm-up, call `scheduler.step()` after each"
+        " update"
+    ), [step_each("update", history, scheduler) for scheduler in last]

@@ -41,6 +41,10 @@ import re
 from stepdoctor.analysis.harm import has_failed
 from stepdoctor.analysis.syntax import loop_around
 from stepdoctor.analysis.wording import number
+from stepdoctor.editing import (
+    RemoveArgument,
+)
+from stepdoctor.editing.blocks import Repeat
 from stepdoctor.facts import (
     Batch,
     LoaderInfo,
@@ -51,12 +55,17 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import KnowsUpdates
+from stepdoctor.rules.update._optimizer_edits import (
+    before_the_loop,
+)
+from stepdoctor.rules.update.rate._schedule_edits import step_each
 from stepdoctor.rules.update.rate._schedule_length import FAR_BELOW, PER_BATCH, warm_up, wrong_unit
 from stepdoctor.rules.update.rate._scheduler_source import is_unused, step_calls
-from stepdoctor.rules.update.rate._settings import Cause, schedule_location
+from stepdoctor.rules.update.rate._settings import Cause, length_setting, schedule_location
 
 _LEAST_UPDATES = 20  # Fewer show no schedule.
 _REPEATED = 3  # Times that something must happen to be no accident.
+_IN_UPDATES = 2  # A length counts updates if the run has fewer than this many times as many.
 _HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "auc", "auroc", "iou", "miou", "bleu", "correct"}
 _REVERSES = {"err", "error", "gap", "drop", "neg", "inv"}
 
@@ -101,6 +110,7 @@ class ScheduleMismatch(KnowsUpdates, Rule):
                     step=history.first_step,
                     subjects=history.optimizer.parameters,
                     setting=found.setting,
+                    edits=found.edits if found.is_certain else (),
                 )
 
     def _judge(
@@ -125,19 +135,31 @@ def _never_moves(
         # Where it is stepped in a loop of its own, it is built for each task, and they are short.
         loops = (loop_around(at) for at, _ in step_calls(history, scheduler))
         is_for_task = any(inner and inner is not loop for inner in loops)
-        return Cause(not is_for_task, message, evidence, "build it once, before the loop")
+        return Cause(
+            not is_for_task,
+            message,
+            evidence,
+            "build it once, before the loop",
+            edits=[before_the_loop(scheduler.location)],
+        )
     if scheduler.calls or scheduler.position > 0:
         return None
     is_held_down = rates.first <= FAR_BELOW * (history.given_rate or 0)
     is_called = any(step_calls(history, scheduler))
     if is_called and not is_held_down:
         return None  # Its turn may come at the end of the only epoch.
+    length = length_setting(scheduler)
+    counts_updates = is_held_down or (
+        length and _IN_UPDATES * scheduler.settings[str(length.argument[0])] > rates.updates
+    )
+    units = ("update", "epoch") if counts_updates else ("epoch", "update")
     return Cause(
         (is_held_down and has_failed(summary)) or is_unused(history, scheduler),
         "the scheduler is never stepped" + ", so its warm-up never ends" * is_held_down,
         evidence,
         "call the scheduler's `step()` after each update or each epoch, as its length is counted",
         PER_BATCH if is_held_down else None,
+        edits=[step_each(unit, history, scheduler) for unit in units],
     )
 
 
@@ -155,6 +177,11 @@ def _left_behind(history: UpdateHistory, everyone: list[UpdateHistory]) -> Cause
                 f" {number(history.rates.first)} for {history.rates.updates:,} updates",
                 "build the scheduler again, on the new optimizer",
                 location=optimizer.location,
+                edits=[
+                    Repeat(old.schedulers[-1].location, optimizer.location)
+                    if old.optimizer.name == optimizer.name
+                    else None
+                ],
             )
     return None
 
@@ -176,6 +203,7 @@ def _wrong_metric(history: UpdateHistory, scheduler: SchedulerInfo) -> Cause | N
                 f"only `ReduceLROnPlateau` follows a metric; {course}",
                 "call `step()` without an argument",
                 location=location,
+                edits=[RemoveArgument(location, "epoch", 0)],
             )
         right, is_plain = "max" if rises else "min", not re.search(r"[-/]", metric)
         is_wrong = scheduler.mode not in ("", right) and scheduler.settings.get("best", -1) >= 0

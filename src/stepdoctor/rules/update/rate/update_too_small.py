@@ -38,6 +38,12 @@ from statistics import median
 
 from stepdoctor.analysis.harm import has_failed, has_lagged, has_stalled
 from stepdoctor.analysis.wording import count, number
+from stepdoctor.editing import (
+    SetArgument,
+)
+from stepdoctor.editing.searching import (
+    call_of,
+)
 from stepdoctor.facts import GradClip, RunSummary, Setting, Trace, UpdateHistory
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.update._history import (
@@ -47,7 +53,7 @@ from stepdoctor.rules.update._history import (
     scale_of,
     weights_of,
 )
-from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean
+from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean, undone
 from stepdoctor.rules.update.rate._settings import Cause, rate_setting, rounded, schedule_location
 
 _LEAST_UPDATES = 20  # An optimizer with fewer has had no time to move anything.
@@ -116,6 +122,7 @@ class UpdateTooSmall(KnowsUpdates, Rule):
                 step=history.first_step,
                 subjects=optimizer.parameters,
                 setting=cause.setting,
+                edits=cause.edits,
             )
 
     def _clipping(self, history: UpdateHistory) -> Cause | None:
@@ -152,12 +159,14 @@ class UpdateTooSmall(KnowsUpdates, Rule):
             return None
         if history.rates.peak < _least_usual(history):
             return None
+        smallest = min(own, key=lambda scaling: scaling.factor).call
         return Cause(
             True,
             "the loss is scaled down so far that the updates are too small to learn from",
             f"it is a mean over the batch already, and is then divided by {number(1 / factor)}",
             "call backward on the mean itself, or raise the learning rate by the same factor",
-            location=min(own, key=lambda scaling: scaling.factor).call.location,
+            location=smallest.location,
+            edits=[undone(smallest)],
         )
 
 
@@ -186,6 +195,11 @@ def _rate(history: UpdateHistory, distance: float) -> Cause:
             "make the schedule a factor that reaches 1; if it computes the whole rate, give the"
             " optimizer `lr=1.0`",
             location=schedule_location(history),
+            edits=[
+                SetArgument(
+                    call_of(history.optimizer.location, history.optimizer.kind), "lr", "1.0", 1
+                )
+            ],
         )
     location, setting = rate_setting(history, min(1 / max(distance, 1e-12), _MOST_RAISE))
     return Cause(
