@@ -61,7 +61,7 @@ def change_at(place: Place, new: object) -> Change | None:
 
 def unfollowed_edit(call: Location | None, setting: Setting, *, is_passed: bool) -> Change | None:
     """At the call itself. Only a class's constructor is sure to take the setting's keyword."""
-    if is_passed or setting.better is None:
+    if is_passed or setting.better is None or any(part(call, each) for each in setting.argument):
         return _argument_edit(call, setting.argument, setting.value, setting.better)
     match call and call.node, setting.argument:
         case ast.Call(func=callee, keywords=named), (str(keyword), *_):
