@@ -1,0 +1,1 @@
+"""`stepdoctor compare`: finds where two runs first differ, and why."""

@@ -1,0 +1,1 @@
+"""Turns the details of two runs into the cause of their difference."""

@@ -1,0 +1,200 @@
+"""Judges one step of two different programs: a real change and its cause, or only rounding."""
+
+from stepdoctor.experiments.compare.causes.cause import Cause, Pair
+from stepdoctor.experiments.compare.causes.forward import forward_cause
+from stepdoctor.experiments.compare.causes.graph import Walk, changed_arguments
+from stepdoctor.experiments.compare.causes.split import parts, split_cause
+from stepdoctor.experiments.compare.causes.updates import (
+    gradient_gap,
+    gradient_work_cause,
+    graph_cause,
+    parameters_cause,
+    stale_gradient_cause,
+    update_cause,
+)
+from stepdoctor.experiments.compare.records import (
+    Backward,
+    Forward,
+    Operation,
+    Summary,
+    Totals,
+    Update,
+)
+
+_SMALL = 1e-3
+"""A changed number whose effect is larger than this would have shown in the results."""
+
+
+def change_cause(pair: Pair, steps: list[int], *, keeps_weights: bool) -> Cause | None:
+    for step in steps:
+        cause = _evaluation_cause(pair, step) or _statistics_cause(pair, step)
+        if cause := cause or (None if keeps_weights else _training_cause(pair, step)):
+            cause.step = step if cause.step is None else cause.step
+            return cause
+    return _small_change(pair)
+
+
+def _training_cause(pair: Pair, step: int) -> Cause | None:
+    theirs, mine = pair.a.all(Update, step + pair.offset), pair.b.all(Update, step)
+    backwards = pair.a.all(Backward, step + pair.offset), pair.b.all(Backward, step)
+    if not all(backwards):
+        return None
+    if theirs and mine:
+        gap = gradient_gap(theirs, mine)
+    else:
+        gap = backwards[0][-1].after._replace(size=0).gap(backwards[1][-1].after._replace(size=0))
+    if gap <= pair.tolerance:
+        return update_cause(pair, step, theirs, mine)
+    if parts(pair.a, step + pair.offset) != parts(pair.b, step) and _is_divided(pair, step):
+        return split_cause(pair, step)
+    losses = list(zip(*backwards, strict=False))
+    for other, own in losses if len(backwards[0]) == len(backwards[1]) else ():
+        differs = other.loss.gap(own.loss) > pair.tolerance and not _is_scaled(other, own)
+        if differs and (cause := forward_cause(pair, other.loss, own.loss, pair.tolerance)):
+            return cause
+    cause = stale_gradient_cause(pair, step)
+    cause = cause or next(filter(None, (graph_cause(pair, *each) for each in losses)), None)
+    cause = cause or parameters_cause(pair, theirs, mine) or gradient_work_cause(pair, step)
+    # A loss is a mean, in which a real change of the outputs may nearly cancel.
+    cause = cause or _outputs_cause(pair, step, is_evaluation=False)
+    cause = cause or forward_cause(
+        pair, losses[-1][0].loss, losses[-1][1].loss, pair.tolerance / 20
+    )
+    return cause or _unexplained(pair, step, gap)
+
+
+def _is_scaled(other: Backward, own: Backward) -> bool:
+    """By a `GradScaler` in one run only, whose factor is a large power of two."""
+    small, large = sorted(each.loss.totals.norm for each in (other, own))
+    return small > 0 and any(abs(large / small / 2**power - 1) < 1e-5 for power in range(8, 25))
+
+
+def _is_divided(pair: Pair, step: int) -> bool:
+    """The batch is divided, and not only the loss."""
+    runs = (pair.a, step + pair.offset), (pair.b, step)
+    calls = [
+        sum(not f.is_evaluation for r in run.ranks for f in r.all(Forward, at)) for run, at in runs
+    ]
+    return calls[0] != calls[1]
+
+
+def _outputs(pair: Pair, step: int, is_evaluation: bool) -> list[list[Summary]]:
+    runs = (pair.a, step + pair.offset), (pair.b, step)
+    calls = (
+        [f for f in run.all(Forward, at) if f.is_evaluation == is_evaluation] for run, at in runs
+    )
+    return [[output for call in each for output in call.outputs] for each in calls]
+
+
+def _outputs_cause(pair: Pair, step: int, *, is_evaluation: bool) -> Cause | None:
+    for theirs, mine in zip(*_outputs(pair, step, is_evaluation), strict=False):
+        if theirs.gap(mine) > pair.tolerance:
+            return forward_cause(pair, theirs, mine, pair.tolerance)
+    return None
+
+
+def _evaluation_cause(pair: Pair, step: int) -> Cause | None:
+    totals = [Totals(), Totals()]
+    for side, outputs in enumerate(_outputs(pair, step, True)):
+        for output in outputs:
+            totals[side] = totals[side].plus(output.totals)
+    if totals[0].size != totals[1].size or totals[0].gap(totals[1]) <= pair.tolerance:
+        return None
+    return _outputs_cause(pair, step, is_evaluation=True)
+
+
+def _statistics_cause(pair: Pair, step: int) -> Cause | None:
+    """A norm layer's momentum changes its buffers, and nothing else until the evaluation."""
+    runs = (pair.a, step + pair.offset), (pair.b, step)
+    calls = ([o for o in run.all(Operation, at) if "momentum" in o.arguments] for run, at in runs)
+    for theirs, mine in zip(*calls, strict=False):
+        if theirs.outputs[0].gap(mine.outputs[0]) < pair.tolerance:
+            values = theirs.arguments["momentum"], mine.arguments["momentum"]
+            if values[0] != values[1]:
+                a, b = pair.a.name, pair.b.name
+                return Cause(
+                    "changed-operation",
+                    pair.place(mine.built or mine.stack),
+                    f"`{mine.layer or mine.name}` has `momentum={values[1]}` in {b}, and"
+                    f" {values[0]} in {a}",
+                    "its running statistics differ",
+                    f"give it `momentum={values[0]}`, if the change is not meant",
+                    related=[(pair.place_in_a(theirs.built or theirs.stack), f"in {a}")],
+                )
+    return None
+
+
+def _small_change(pair: Pair) -> Cause | None:
+    """A changed number, such as an epsilon, is a real change however little it does in one step."""
+    walk = Walk(pair, 0)
+    for other, own in _losses(pair):
+        found = walk.departure(other.loss, own.loss)
+        if found and (mine := found.mine) and (theirs := found.theirs) and mine.name == theirs.name:
+            values = [each[1:] for each in changed_arguments(theirs, mine)]
+            numbers = [[_number(text) for text in each] for each in values]
+            is_changed = any(x and y and abs(x / y - 1) > _SMALL for x, y in numbers)
+            if is_changed and theirs.outputs[0].gap(mine.outputs[0]) < _SMALL:
+                return forward_cause(pair, other.loss, own.loss, 0)
+    return None
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return None if text is None or text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None
+
+
+def _losses(pair: Pair) -> list[tuple[Backward, Backward]]:
+    theirs, mine = pair.a.all(Backward, pair.step + pair.offset), pair.b.all(Backward, pair.step)
+    return list(zip(theirs, mine, strict=False))
+
+
+def _unexplained(pair: Pair, step: int, gap: float) -> Cause | None:
+    """Rounding can flip a ReLU or a maximum, so only equal bits or a large gap prove a change."""
+    theirs, mine = pair.a.all(Backward, step + pair.offset)[-1], pair.b.all(Backward, step)[-1]
+    if gap < (_SMALL if theirs.loss.key == mine.loss.key else 100 * _SMALL):
+        return None
+    a, b = pair.a.name, pair.b.name
+    # Such as a custom `backward`, a hook, or arithmetic on `.grad`.
+    own = [
+        line.stack for line in pair.b.lines if line.step == step and pair.own_frame(line.stack[:1])
+    ]
+    touching = [
+        stack for stack in own if "grad" in pair.b.text(stack[0]) or mine.stack[0:1] == stack[1:2]
+    ]
+    return Cause(
+        "changed-gradient",
+        pair.place([*touching, mine.stack][0]),
+        f"the gradients differ between {a} and {b}, though the losses are the same",
+        "the gradients differ from here",
+        "check each custom `backward`, each hook and all that changes `.grad`",
+        related=[(pair.a.at(theirs.stack), f"in {a}")],
+    )
+
+
+def rounding_cause(pair: Pair) -> Cause:
+    """Where the bits first differ."""
+    a, b, walk = pair.a.name, pair.b.name, Walk(pair, 0)
+    found = [walk.departure(theirs.loss, mine.loss) for theirs, mine in _losses(pair)]
+    first = next((each for each in found if each and each.mine), None)
+    updates, backwards = pair.b.all(Update), pair.b.all(Backward, pair.step)
+    stack = next((each.stack for each in (*backwards, *updates)), ())
+    message, related = "the runs differ by rounding only", []
+    if parts(pair.a, pair.step + pair.offset) != parts(pair.b, pair.step):
+        message += ": they add up the batch in other parts"
+    elif first and first.mine:
+        stack = first.mine.stack
+        related = [(pair.place_in_a(first.theirs.stack), f"in {a}")] if first.theirs else []
+    fix = (
+        f"nothing needs to change; for equal bits, {b} must use the same operations in the same"
+        " order"
+    )
+    return Cause(
+        "rounding-difference",
+        pair.place(stack),
+        message,
+        "the bits differ from here",
+        fix,
+        related=related,
+    )

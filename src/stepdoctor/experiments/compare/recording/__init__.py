@@ -1,0 +1,1 @@
+"""What runs inside a compared process. Nothing here imports torch before the script does."""

@@ -1,0 +1,48 @@
+"""Starts the recording of one process."""
+
+import atexit
+import os
+from types import ModuleType
+
+from msgspec import json
+
+from stepdoctor.experiments.compare.recording.log import Log
+from stepdoctor.experiments.compare.recording.output import log_output
+from stepdoctor.experiments.compare.recording.pins import pin
+from stepdoctor.experiments.compare.records import PLAN_VARIABLE, Plan
+from stepdoctor.patching import Patches
+from stepdoctor.patching.frames import claim_as_users
+
+
+def start_from_environment() -> None:
+    start(json.decode(os.environ[PLAN_VARIABLE], type=Plan))
+
+
+def start(plan: Plan) -> Patches:
+    """Record this process until it exits, or until the result is closed."""
+    patches, log, lines = Patches(), Log(plan), None
+    if plan.entry:
+        claim_as_users(plan.entry)
+    if plan.gpu:
+        from stepdoctor.gpu import virtual_gpu
+
+        patches.enter_context(virtual_gpu(plan.gpu))
+    pin(plan.pinned, patches)
+    if plan.detailed:
+        from stepdoctor.experiments.compare.recording.lines import LineRecorder
+
+        lines = LineRecorder(log)
+        lines.install(patches)
+
+    def attach(_torch: ModuleType) -> None:
+        from stepdoctor.experiments.compare.recording.details import DetailRecorder
+        from stepdoctor.experiments.compare.recording.steps import StepRecorder
+
+        steps = DetailRecorder(log, lines) if lines else StepRecorder(log)
+        steps.install(patches)
+        log_output(log, patches)
+        atexit.register(steps.finish)
+        patches.callback(steps.finish)
+
+    patches.when_imported("torch", lambda torch: log.run(attach, torch))
+    return patches
