@@ -11,7 +11,15 @@ from stepdoctor.experiments.compare.causes.graph import (
     changed_arguments,
     is_rearranging,
 )
-from stepdoctor.experiments.compare.records import Call, Forward, Operation, Record, Stack, Summary
+from stepdoctor.experiments.compare.records import (
+    Call,
+    Forward,
+    Operation,
+    Record,
+    Stack,
+    Summary,
+    Update,
+)
 from stepdoctor.experiments.compare.runs import Run
 from stepdoctor.facts import Location
 
