@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from stepdoctor.cli.compare import compare
 from stepdoctor.cli.experiment_options import (
     checked,
     items,
@@ -152,6 +153,7 @@ def rules() -> None:
 
 
 commands.add_command(show)
+commands.add_command(compare)
 commands.add_command(fix)
 
 
