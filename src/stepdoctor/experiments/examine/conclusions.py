@@ -1,0 +1,206 @@
+"""Turns a search into a diagnosis and a record, and merges that with the watch's own findings."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from stepdoctor.analysis.wording import count
+from stepdoctor.experiments.examine.case import Case
+from stepdoctor.experiments.examine.changes.hypothesis import Hypothesis, Rank
+from stepdoctor.experiments.examine.relation import diagnose, relation_in
+from stepdoctor.experiments.examine.search import CLEAR, HELPS, CannotJudge, Outcome, Search
+from stepdoctor.experiments.examine.tape.scores import Score
+from stepdoctor.findings import Examination, Finding, Report, Trial
+from stepdoctor.rules.base import Diagnosis
+from stepdoctor.rules.data._summaries import BLOW_UPS, STALLS, amount
+
+Place = Callable[[str, Diagnosis], Finding | None]
+"""Makes a rule's finding at the line where the user chose the value. None if it is ignored."""
+
+_SYMPTOMS = frozenset({*STALLS, *BLOW_UPS, "loss-jump", "majority-class", "blocked-classes"})
+_WEAK = 0.25  # A run that is less than this share below a constant answer may be held back.
+_FASTER, _FAR_FASTER = 30, 100
+"""A rate up to the first factor only speeds a run up. One from the second shows a mistake."""
+_STILL_RISING = 0.5  # Of the updates. If the rate rose in more, and is at its peak, it warms up.
+
+
+def examine_case(
+    case: Case, report: Report, place: Place, deadline: float, say: Callable[[str], None]
+) -> None:
+    """Fill in the report's `examination`, and put a confirmed cause first among its findings."""
+    record = report.examination = Examination()
+    if reason := _reason_not_to(case):
+        record.evidence.append(f"no experiment was made: {reason}")
+        return
+    search = Search(case, deadline, say)
+    try:
+        search.run(is_thorough=_gain_of_run(case) < _WEAK)
+    except CannotJudge as reason:
+        record.evidence.append(f"cannot judge this run by experiment: {reason}")
+        return
+    cause = search.cause()
+    doubt = _doubt(search, cause) if cause else ""
+    record.steps, record.trials = search.steps, _trials(search, None if doubt else cause)
+    made = f"{count(len(search.outcomes), 'trial')} of {count(search.steps, 'step')}"
+    if cause and not doubt:
+        record.evidence.append(f"{made}: the model learns with {cause.hypothesis.trial}")
+        _confirm(search, cause, report.findings, place)
+    elif cause:
+        faster = f"the model learns faster with {cause.hypothesis.trial}, {_numbers(search, cause)}"
+        record.evidence += [f"{made}: {faster}", f"that is not called a fault: {doubt}"]
+    elif search.base.gain >= HELPS and case.learning.has_failed:
+        record.evidence.append(
+            f"{made}: without dropout and penalties, the model does beat a constant answer on"
+            f" held-out rows, by {_against(search.base)}"
+        )
+    else:
+        record.evidence.append(f"{made}: no change helped on held-out rows")
+    if ruled_out := _ruled_out(search):
+        record.evidence.append(f"ruled out: {', '.join(ruled_out)}")
+    if search.untried:
+        record.evidence.append(f"not tried within --budget: {', '.join(search.untried)}")
+    if not cause and case.learning.has_failed and search.base.gain < HELPS:
+        _ask_the_data(search, report, place)
+
+
+def _gain_of_run(case: Case) -> float:
+    learning = case.learning
+    if learning.has_failed or learning.end is None:
+        return 0.0
+    return Score(learning.end, learning.floor).gain if learning.floor else 1.0
+
+
+def _reason_not_to(case: Case) -> str:
+    learning = case.learning
+    if learning.is_smoke_test:
+        return "the inputs and the targets are random numbers"
+    if learning.verdict == "unclear" and learning.floor is None:
+        return "it is not known what this loss should fall to"
+    if learning.verdict == "learning" and _gain_of_run(case) >= CLEAR:
+        return "the model is learning, so there is no cause to look for"
+    return ""
+
+
+def _doubt(search: Search, cause: Outcome) -> str:
+    """Why a change that helps may still not show a mistake. Empty if it does."""
+    case, own = search.case, cause.hypothesis
+    if case.is_whole and case.learning.has_failed:
+        return ""
+    is_higher_rate = (own.factor or 0) > 1 or own.rank is Rank.USUAL_RATE
+    is_only_slow = any(
+        1 < (each.hypothesis.factor or 0) <= _FASTER and search.helps(each.score)
+        for each in search.outcomes
+    )
+    is_plain = cause.score.gain >= CLEAR and (own.rank is Rank.ABNORMAL or not is_only_slow)
+    if not case.learning.has_failed:
+        is_held_back = max(_gain_of_run(case), search.base.gain) < _WEAK and case.is_whole
+        if is_held_back and is_plain and not is_higher_rate and own.rule != "schedule-mismatch":
+            return ""
+        return "the run learns as it is" if case.learning.verdict == "learning" else _SHORT
+    rates = [each.rates for each in case.histories.values()]
+    if any(r.latest == r.peak and r.rises > _STILL_RISING * r.updates for r in rates):
+        return "the run was ended while its rate was still warming up"
+    is_far = (own.factor or 0) >= _FAR_FASTER and not is_only_slow and own.rank is Rank.ODD_RATE
+    return "" if is_far or (is_plain and not is_higher_rate) else _SHORT
+
+
+_SHORT = "with more steps, the run may learn as it is"
+
+
+def _against(score: Score) -> str:
+    return f"{amount(score.loss)} against {amount(score.floor)}"
+
+
+def _numbers(search: Search, cause: Outcome) -> str:
+    base = search.base
+    own = "without it the loss is not finite"
+    if base.rows:
+        own = f"without it, {_against(base)}"
+    return (
+        f"the loss on {cause.score.rows:,} held-out rows after {search.steps} steps is"
+        f" {_against(cause.score)} for a constant answer; {own}"
+    )
+
+
+def _trials(search: Search, cause: Outcome | None) -> list[Trial]:
+    base = search.base
+    trials = [Trial("", "the script as it is", base.loss, base.floor)]
+    trials += [Trial(s.subject, "", base.loss, base.floor, s.peak) for s in search.sweeps]
+    for each in search.outcomes:
+        own, score = each
+        trials.append(
+            Trial(own.subject, own.trial, score.loss, score.floor, own.value, each is cause)
+        )
+    return trials
+
+
+def _ruled_out(search: Search) -> list[str]:
+    subjects = dict.fromkeys(each.hypothesis.subject for each in search.outcomes)
+    helpful = {each.hypothesis.subject for each in search.outcomes if search.helps(each.score)}
+    return [each for each in subjects if each not in helpful and each not in search.untried]
+
+
+def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Place) -> None:
+    own = cause.hypothesis
+    proof = f"with {own.trial}, {_numbers(search, cause)}"
+    diagnosis = Diagnosis(
+        "warning",
+        own.location,
+        message=own.message,
+        label=own.label,
+        evidence=[proof, *own.evidence],
+        fix=own.fix,
+        related=own.related,
+        step=0,
+        setting=own.setting,
+        edits=own.edits,
+    )
+    if (new := place(own.rule, diagnosis)) is None:
+        return
+    same = [each for each in findings if _says_the_same(each, new, own)]
+    refuted = {each.hypothesis.rule for each in search.outcomes}
+    refuted -= {each.hypothesis.rule for each in search.outcomes if search.helps(each.score)}
+    others = [f for f in findings if f not in same and f.rule not in _SYMPTOMS]
+    others = [
+        replace(f, severity="note") if f.rule in refuted and f.severity == "warning" else f
+        for f in others
+    ]
+    # A rule that has read the data, or the mistake itself, knows its line and its words better.
+    better = next(
+        (f for f in same if f.rule not in _SYMPTOMS and (f.is_alarm or not own.setting)), None
+    )
+    if better:
+        severity = better.severity if better.is_alarm else "warning"
+        edits = better.edits + [each for each in new.edits if each not in better.edits]
+        new = replace(better, severity=severity, evidence=[proof, *better.evidence], edits=edits)
+    alarms = [each for each in others if each.is_alarm]
+    makes_up = own.factor or own.rank > Rank.ABNORMAL or any(f.severity == "error" for f in alarms)
+    if alarms and makes_up and not better:
+        findings[:] = [*alarms, *(f for f in others if not f.is_alarm)]
+        alarms[0].evidence.append(f"a change elsewhere makes up for it: {proof}")
+        return
+    new.consequences += sum(f.is_alarm and f.rule in _SYMPTOMS and f not in same for f in findings)
+    findings[:] = [new, *alarms, *(each for each in others if not each.is_alarm)]
+
+
+def _says_the_same(known: Finding, new: Finding, hypothesis: Hypothesis) -> bool:
+    lines = [{(at.file, at.line) for at in (each, *each.related)} for each in (known, new)]
+    is_at_line = (known.file, known.line) in lines[1] or (new.file, new.line) in lines[0]
+    return known.rule in (new.rule, *hypothesis.same_as) or (known.is_alarm and is_at_line)
+
+
+def _ask_the_data(search: Search, report: Report, place: Place) -> None:
+    case, findings = search.case, report.findings
+    if (relation := relation_in(case)) is None:
+        return
+    assert report.examination
+    report.examination.evidence.append(str(relation))
+    may_warn = not search.untried and (case.is_whole or not relation.inputs_differ)
+    if (found := diagnose(case, relation, may_warn=may_warn)) is None:
+        return
+    same = (found[0], "unpaired-labels", "label-shift")
+    if known := next((each for each in findings if each.rule in same), None):
+        known.evidence.insert(0, str(relation))
+        known.severity = known.severity if known.is_alarm or search.untried else "warning"
+        findings.sort(key=lambda each: each is not known or not each.is_alarm)
+    elif not any(each.is_alarm for each in findings) and (new := place(*found)):
+        findings.insert(0, new)
