@@ -1,14 +1,17 @@
-"""`python child.py FOLDER`: runs the job in that folder, examines it, and leaves the report there."""
+"""`python child.py FOLDER`: examines the job in that folder, and leaves the report there."""
 
 import os
 import pickle
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import NoReturn
 
 JOB, REPORT, PROGRESS = "job.pickle", "report.json", "progress.txt"
-_SHARE_FOR_SCRIPT = 0.35  # Of the budget. The trials get the rest.
+_SHARE_FOR_SCRIPT, _LONGEST_SHARE = 0.35, 0.6
+"""Of the budget. After the first, the script ends at its next step; after the second, at once."""
 _MOST_STEPS = 5_000
 _ENOUGH_STEPS = 512  # For a run that is clearly learning by then.
 
@@ -57,7 +60,9 @@ class Child:
 
     def _on_step(self, steps: int) -> None:
         # The budget counts from the first step: loading a model or data may take any time.
-        self._began = self._began or time.monotonic()
+        if self._began is None:
+            self._began = time.monotonic()
+            self._end_late()
         if steps.bit_count() == 1:
             self._say(f"recording the script's steps: {steps:,}")
         learning = self._watcher.learning
@@ -65,12 +70,15 @@ class Child:
         is_clear = (
             learning.verdict == "learning" and (learning.end or 0) < (learning.floor or 0) / 2
         )
-        if limit := self._options.steps:
-            is_done = steps >= limit
-        else:
-            is_done = is_late or steps >= (_ENOUGH_STEPS if is_clear else _MOST_STEPS)
-        if is_done:
+        limit = self._options.steps or (_ENOUGH_STEPS if is_clear else _MOST_STEPS)
+        if steps >= limit or (is_late and not self._options.steps):
             self._end(None, is_whole=False)
+
+    def _end_late(self) -> None:
+        """For a script that makes no further step, as in a long evaluation."""
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGALRM, lambda *_: self._end(None, is_whole=False))
+            signal.setitimer(signal.ITIMER_REAL, _LONGEST_SHARE * self._budget)
 
     def _say(self, text: str) -> None:
         with (self._folder / PROGRESS).open("a", encoding="utf-8", errors="replace") as file:
@@ -88,11 +96,8 @@ class Child:
         try:
             halt.flush_output()
             self._children.kill()
-            now = time.monotonic()
-            spent = min(now - (self._began or now), _SHARE_FOR_SCRIPT * self._budget)
-            self._watcher.examine(
-                is_whole=is_whole, deadline=now + self._budget - spent, say=self._say
-            )
+            deadline = (self._began or time.monotonic()) + self._budget
+            self._watcher.examine(is_whole=is_whole, deadline=deadline, say=self._say)
         except Exception as error:
             report.note_disabled(f"the experiments: {type(error).__name__}: {error}")
             if os.environ.get("STEPDOCTOR_DEBUG"):

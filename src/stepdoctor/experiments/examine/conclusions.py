@@ -183,7 +183,7 @@ def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Pla
 
 
 def _says_the_same(known: Finding, new: Finding, hypothesis: Hypothesis) -> bool:
-    lines = [{(at.file, at.line) for at in (each, *each.related)} for each in (known, new)]
+    lines = [{(f.file, f.line), *((at.file, at.line) for at in f.related)} for f in (known, new)]
     is_at_line = (known.file, known.line) in lines[1] or (new.file, new.line) in lines[0]
     return known.rule in (new.rule, *hypothesis.same_as) or (known.is_alarm and is_at_line)
 

@@ -40,7 +40,7 @@ TABLE: tuple[Callable[[Case], Iterable[Hypothesis]], ...] = (
 HELPS, CLEAR = 0.2, 0.5
 """Gains on held-out rows. A change helps if it adds the first; at the second, the search may end."""
 _AS_GOOD, _ALIKE = 0.7, 0.9
-"""Shares of the best gain: for a change of an earlier rank to win, and for one of the same rank."""
+"""Shares of the best gain: for a change of an earlier rank to win, and of the same rank."""
 _STEPS, _FEWEST_STEPS = 250, 30
 _TRIALS_IN_BUDGET = 20  # Trials are shortened until about so many fit.
 _RETRIED = 3  # If no short trial helps, so many of the best get all the recorded steps.
@@ -88,8 +88,9 @@ class Search:
             if not (cause and cause.hypothesis.rank < Rank.ORDINARY and cause.score.gain >= CLEAR):
                 self._try(rest)
             pending = []
-            if is_thorough and not self.cause():
-                self._lengthen()
+            for further in (self._retune, self._lengthen) if is_thorough else ():
+                if not self.cause():
+                    further()
         except OutOfTime:
             tried = {each.hypothesis for each in self.outcomes}
             self.untried = list(dict.fromkeys(h.subject for h in pending if h not in tried))
@@ -169,6 +170,13 @@ class Search:
             best = max(own, key=lambda each: each.score.gain, default=None)
             if best and best.hypothesis.factor and best.score.gain > self.base.gain + HELPS / 4:
                 self._try(sweep.at(best.hypothesis.factor * each) for each in (0.3, 3))
+
+    def _retune(self) -> None:
+        """The rate may have been chosen to suit the fault, and be wrong once that is mended."""
+        ordered = sorted(self.outcomes, key=lambda each: -each.score.gain)
+        abnormal = [each for each, _ in ordered if each.rank is Rank.ABNORMAL][:_RETRIED]
+        for sweep in self.sweeps[:1] if self.case.tape.updates else ():
+            self._try(sweep.together(each, f) for each in abnormal for f in sweep.second_tries())
 
     def _lengthen(self) -> None:
         if self.case.tape.length < 1.5 * self.steps or self.base.gain >= HELPS:

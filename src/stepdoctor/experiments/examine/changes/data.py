@@ -90,8 +90,8 @@ def scales(case: Case) -> Iterator[Hypothesis]:
     is_regression = layout.comparison is not None and layout.comparison.op in REGRESSION_LOSSES
     targets = _scale_of(case, "target", layout.comparison) if is_regression else None
     places = {
-        "inputs": made_at(seen and seen.inputs, layout.entry),
-        "targets": made_at(seen and seen.targets, layout.comparison),
+        "inputs": made_at(seen.inputs if seen else None, layout.entry),
+        "targets": made_at(seen.targets if seen else None, layout.comparison),
     }
     for name, scale in (("inputs", inputs), ("targets", targets)):
         for clamps in {False, scale.has_outliers} if scale else ():
@@ -132,7 +132,7 @@ def _scaled(
         if clamps
         else f"the scale of the {name} keeps the model from learning",
         label=f"the {name} are made here",
-        fix=f"clamp or replace the extreme values, such as marks for missing data; then {standardise}"
+        fix=f"clamp or replace the extreme values, such as marks for missing data; {standardise}"
         if clamps
         else standardise,
         evidence=[f"the {name} have {scale}"],

@@ -47,9 +47,9 @@ def _applying(function: Callable[[Tensor], Tensor]) -> Rewrite:
 
 
 def _signal_evidence(case: Case, call: Call) -> str:
-    if (drop := case.drop_at(call)) > _STEEP:
+    if case.drop_at(call) > _STEEP:
         left = number(case.signal(call).spread)
-        return f"the signal is lost here: {left} of its result differs between rows, {drop:.2g} times less than before"
+        return f"the signal is lost here: only {left} of its result differs between rows"
     if case.has_lost_signal:
         left = number(case.signal(next(iter(case.layout.heads)).operands[0]).spread)
         return (
@@ -144,7 +144,7 @@ def missing_activations(case: Case) -> Iterator[Hypothesis]:
             ),
             Rank.ORDINARY,
             location=calls[0].site.location,
-            message="there is no activation between the layers, so together they are one linear map",
+            message="no activation lies between the layers, so together they are one linear map",
             label="takes another linear layer's output as it is",
             fix="put a nonlinear activation, such as `nn.ReLU()`, between the layers",
             related=[(next(iter(calls[0].site.stack), None), "it is applied here")],

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -53,8 +54,29 @@ class Sweep:
         """Powers of ten times the script's rate."""
         low, high = (_SWEPT if self._group is None else _USUAL)[self._is_adaptive]
         factors = (10.0**power for power in range(-_LARGEST_POWER, _LARGEST_POWER + 1) if power)
-        near = (0.01, 0.1, 10) if self._group is None else ()
+        near = (0.01, 0.1) if self._group is None and self.peak > low else ()
         return [self.at(f) for f in factors if f in near or low <= f * self.peak <= high]
+
+    def second_tries(self) -> list[float]:
+        """Factors that lead to the usual rates."""
+        _, high = _USUAL[self._is_adaptive]
+        best = 10.0 ** round(math.log10(high / self.peak))
+        return [each for each in (best, best / 10) if each != 1]
+
+    def together(self, other: Hypothesis, factor: float) -> Hypothesis:
+        """Another change, with another rate as well."""
+        rate = self.at(factor)
+        own, others = rate.change.options, other.change.options
+
+        def options(*given: Any) -> Options:
+            return (others(*given) if others else {}) | (own(*given) if own else {})
+
+        return replace(
+            other,
+            trial=f"{other.trial} and {rate.trial}",
+            change=replace(other.change, options=options),
+            fix=f"{other.fix}; and {rate.fix}",
+        )
 
     def _place(self, factor: float) -> tuple[Location | None, Setting]:
         history, stack = self._case.histories.get(self._update.info), self._update.info.created_at
@@ -104,7 +126,7 @@ class HandWrittenSweep(Sweep):
     def __init__(self, calls: list[Call]) -> None:
         self._calls, self._group, self._is_adaptive, self.subject = calls, None, False, RATE
         self._key = "alpha" if "alpha" in calls[0].kwargs else 1
-        self._rate = calls[0].at(self._key)  # type: ignore[arg-type]
+        self._rate = calls[0].at(self._key)
         self.peak = abs(self._rate)
 
     def _place(self, factor: float) -> tuple[Location | None, Setting]:
@@ -113,7 +135,7 @@ class HandWrittenSweep(Sweep):
         return site.location, Setting("learning_rate", (keyword,), self.peak, better, site.stack)
 
     def _scaled(self, factor: float) -> Change:
-        rewrite = with_argument(self._key, self._rate * factor)  # type: ignore[arg-type]
+        rewrite = with_argument(self._key, self._rate * factor)
         return Change(sites=frozenset(call.site for call in self._calls), rewrite=rewrite)
 
 

@@ -34,7 +34,7 @@ def _is_gain(weight: Weight) -> bool:
 
 def _is_abnormal(weight: Weight) -> bool:
     assert weight.start is not None
-    size, spread = Signal.of(weight.start)
+    size = Signal.of(weight.start).size
     if weight.start.ndim < 2:
         return size > _LARGEST_BIAS or (_is_gain(weight) and size < _LEAST_GAIN)
     if _fan_in(weight) == 1:
@@ -140,7 +140,7 @@ def bottlenecks(case: Case) -> Iterator[Hypothesis]:
             location=layer.site.location,
             message=f"a bottleneck of {count(width, 'unit')} is too narrow for the signal to pass",
             label=f"a width of {width}",
-            fix=f"make this layer wider, such as {_WIDE // width * width} units, and the next to match",
+            fix=f"widen this layer to {_WIDE // width * width} units, and the next to match",
             related=[(each.info.location, "reads it") for each in readers[:1]],
             setting=Setting("layer_size", argument, width, stack=layer.site.chosen_at),
         )

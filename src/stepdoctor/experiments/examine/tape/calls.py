@@ -59,7 +59,7 @@ class CallRecorder:
         self._idle_calls = self._idle_bytes = 0
 
     def site(self, op: str) -> tuple[Site, bool]:
-        """Also whether the call is in a reentrant checkpoint, which hides that it has a gradient."""
+        """Also whether it is in a reentrant checkpoint, which hides that it has a gradient."""
         stack, callers, by_library, inside = self._stacks.read(sys._getframe(1))
         module = callers[0][0] if callers else None
         if (site := self._sites.get(key := (op, stack, module))) is None:

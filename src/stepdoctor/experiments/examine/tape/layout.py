@@ -1,4 +1,4 @@
-"""Reads a pass: which data are inputs and targets, where the model ends, and which rows to hold out."""
+"""Reads a pass: its inputs and targets, where the model ends, and which rows to hold out."""
 
 import math
 from functools import cached_property
@@ -16,6 +16,12 @@ _ALWAYS_LAYERS = ops.LAYERS - {"addmm", "matmul", "mm"}
 
 class Layout:
     """The parts of one pass."""
+
+    entry: Call | None
+    input: Data | None
+    """The first layer, and the model's main input."""
+    comparison: Call | None
+    target: Data | None
 
     def __init__(self, recorded: Pass) -> None:
         self.recorded, calls = recorded, recorded.calls
@@ -42,7 +48,6 @@ class Layout:
         ]
         entries.sort(key=lambda pair: (pair[0] not in layers, -pair[1].tensor.numel()))
         self.entry, self.input = entries[0] if entries else (None, None)
-        """The first layer, and the model's main input."""
         self._inputs = [data for _, data in entries]
         taken = [(call, data) for call in self.tail for data in _data_of(call)]
         known = [(call, data) for call, data in taken if call.arg("target") is data]
@@ -63,7 +68,7 @@ class Layout:
 
     @cached_property
     def row_dim(self) -> int | None:
-        """Of the input. None if its rows are not the heads', as with the nodes of several graphs."""
+        """Of the input. None if its rows are not the heads', as with the nodes of graphs."""
         shape = self.input.tensor.shape if self.input else ()
         for dim, rows in enumerate(shape[:2]):
             if rows > 1 and all(_spread(rows, head.shape, dim) for head in self.heads):
@@ -88,7 +93,7 @@ class Layout:
 
     @cached_property
     def digests(self) -> list[int]:
-        """Equal rows have equal digests in every epoch. Without rows, there is one for the batch."""
+        """Equal rows have equal digests in every epoch. Without rows, the batch has one."""
         data = list(dict.fromkeys(filter(None, [*self._inputs, self.target])))
         tables = [table for each in data if (table := self.rows_of(each)) is not None]
         tables = tables or [
