@@ -10,6 +10,7 @@ from stepdoctor.findings import Finding, Related, Report
 from stepdoctor.render.page.charts import format_number, lay_out_charts, lay_out_learning
 from stepdoctor.render.page.data import data_table
 from stepdoctor.render.page.layers import layer_rows
+from stepdoctor.render.page.trials import height_of, lay_out_sweeps, trial_rows
 from stepdoctor.render.terminal import (
     OUTCOMES,
     counted,
@@ -37,6 +38,8 @@ def render_html(report: Report) -> str:
         severities=Counter(finding.severity for finding in report.findings),
         timeline=lay_out_charts(report.history, findings, report.steps),
         progress=lay_out_learning(report.learning, report.steps),
+        sweeps=lay_out_sweeps(report.examination),
+        trials=trial_rows(report.examination),
         data=data_table(report.data),
         layers=layer_rows(report.layers),
         layer_states=Counter(layer.state for layer in report.layers),
@@ -84,7 +87,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(most_items=_MOST_ITEMS, file_and_line=file_and_line, outcomes=OUTCOMES)
-_TEMPLATES.filters.update(counted=counted, headline=headline, when=when)
+_TEMPLATES.filters.update(counted=counted, headline=headline, when=when, height=height_of)
 _TEMPLATES.filters.update(number=format_number, quotes=_quotes, split_code=_split_code)
 _TEMPLATES.filters.update(learning_evidence=learning_evidence, next_steps=next_steps)
 _PAGE = _TEMPLATES.get_template("page.html")

@@ -37,6 +37,8 @@ def examine_case(
     except CannotJudge as reason:
         record.evidence.append(f"cannot judge this run by experiment: {reason}")
         return
+    for failure in search.failed:
+        report.note_disabled(failure)
     cause = search.cause()
     doubt = _doubt(search, cause) if cause else ""
     record.steps, record.trials = search.steps, _trials(search, None if doubt else cause)

@@ -38,11 +38,12 @@ TABLE: tuple[Callable[[Case], Iterable[Hypothesis]], ...] = (
 """Of changes that have one rank and help as much, the earliest is the cause."""
 
 HELPS, CLEAR = 0.2, 0.5
-"""Gains on held-out rows. A change helps if it adds the first; at the second, the search may end."""
+"""Gains on held-out rows. A change helps if it adds the first; the second may end the search."""
 _AS_GOOD, _ALIKE = 0.7, 0.9
 """Shares of the best gain: for a change of an earlier rank to win, and of the same rank."""
 _STEPS, _FEWEST_STEPS = 250, 30
 _TRIALS_IN_BUDGET = 20  # Trials are shortened until about so many fit.
+_LONGEST_REASON = 120
 _RETRIED = 3  # If no short trial helps, so many of the best get all the recorded steps.
 _EXACT_PASSES, _EXACT, _EXACT_IN_HALF, _CLOSE = 8, 1e-3, 3e-2, 0.1
 """The first losses must be equal up to rounding. Later, a GPU's rounding has grown."""
@@ -72,10 +73,16 @@ class Search:
     sweeps: list[optimizers.Sweep] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)
     """The subjects that there was no time for."""
+    failed: list[str] = field(default_factory=list)
 
     def run(self, *, is_thorough: bool = True) -> None:
         self._begin()
-        found = [each for changes in TABLE for each in changes(self.case)]
+        found: list[Hypothesis] = []
+        for changes in TABLE:
+            try:
+                found += changes(self.case)
+            except Exception as error:  # As with a rule that fails, the others work on.
+                self.failed.append(f"experiments on {changes.__name__}: {_reason(error)}")
         self.sweeps = optimizers.sweeps(self.case)
         rates = [each for sweep in self.sweeps for each in sweep.coarse()]
         first = [each for each in found if each.rank < Rank.ORDINARY]
@@ -113,13 +120,12 @@ class Search:
             ):
                 self.steps = min(tape.length, max(self.steps, int(fitting)))  # It failed later.
                 self.base = self._score(Change())
+        except CannotJudge:
+            raise
         except OutOfTime:
             raise CannotJudge("the budget was spent first: raise --budget") from None
         except Exception as error:
-            if isinstance(error, CannotJudge):
-                raise
-            reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
-            raise CannotJudge(f"a replay of its steps failed ({reason})") from error
+            raise CannotJudge(f"a replay of its steps failed ({_reason(error)})") from error
 
     def _check(self) -> float:
         """Replay the tape as it is, and compare. Returns the seconds that a step takes."""
@@ -207,6 +213,10 @@ class Search:
         helpful = [each for each in helpful if each.score.gain >= _ALIKE * best]
         # A short trial favours a large rate, so of rates that do alike the lowest is named.
         return min(helpful, key=lambda each: each.hypothesis.factor or 0)
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:_LONGEST_REASON]
 
 
 def _are_lost(real: float, replayed: float) -> bool:

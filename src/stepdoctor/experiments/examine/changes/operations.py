@@ -64,7 +64,9 @@ def skips(case: Case) -> Iterator[Hypothesis]:
         is_at_output, first = call in case.layout.tail, call.operands[0]
         is_cast_of_ids = isinstance(first, Data) and not first.tensor.is_floating_point()
         is_plain_relu = call.op in ("relu", "gelu") and not is_at_output and len(calls) == 1
-        is_steep = case.drop_at(call) > _STEEP
+        # A normalisation fixes a mean, and the signal is then lost where that mean is taken.
+        readers = case.users[call] if call.op in _NORMALISATIONS | ops.SOFTMAXES else []
+        is_steep = any(case.drop_at(each) > _STEEP for each in (call, *readers))
         if (is_cast_of_ids and call.op in ("long", "int")) or not (call.has_data and call.shape):
             continue
         if (site.layer and not site.is_users) or (is_plain_relu and not is_steep):

@@ -210,7 +210,8 @@ class Tape:
 @cache
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
     """Empty for a built-in function."""
-    return dict(inspect.signature(function).parameters) if inspect.isfunction(function) else {}
+    is_python = inspect.isfunction(function) and inspect.isfunction(inspect.unwrap(function))
+    return dict(inspect.signature(function).parameters) if is_python else {}
 
 
 def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
