@@ -126,16 +126,20 @@ class Location:
 
     def target(self, otherwise: str = "") -> str:
         """The name that this location's statement assigns to."""
+        return self._target or otherwise
+
+    @cached_property
+    def _target(self) -> str:
         match self.statement:
             case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
                 for name, value in zip(names, values, strict=False):
                     if any(node is self.node for node in ast.walk(value)):
-                        return _short(name, otherwise)
+                        return _short(name, "")
             case ast.Assign(targets=[ast.Tuple(elts=[name, *_]) | name, *_]):
-                return _short(name, otherwise)
+                return _short(name, "")
             case ast.AnnAssign(target=name) | ast.AugAssign(target=name):
-                return _short(name, otherwise)
-        return otherwise
+                return _short(name, "")
+        return ""
 
     def definition(self, name: str) -> "Location | None":
         """The assignment that gave `name` its value, as far as the text tells."""
