@@ -101,7 +101,6 @@ class TargetSample(DataSample):
     prediction: TracedTensor | None = None
     """Of the first batch."""
     first_predictions: Statistics = Statistics()
-    last_predictions: Statistics = Statistics()
     usual_range: tuple[float, float] = (0.0, 0.0)
     """For values: the first batch's range without its lowest and highest 2%."""
     squared_error: float | None = None

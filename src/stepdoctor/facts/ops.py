@@ -43,11 +43,13 @@ LAYERS = (
     | {"multi_head_attention_forward"}
 )
 CLASS_LOSSES = group("cross_entropy nll_loss")
-LOSSES = CLASS_LOSSES | group(
-    "kl_div ctc_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy"
-    " binary_cross_entropy_with_logits poisson_nll_loss gaussian_nll_loss soft_margin_loss"
-    " multi_margin_loss multilabel_soft_margin_loss"
+BINARY_LOSSES = group("binary_cross_entropy binary_cross_entropy_with_logits")
+DISTANCE_LOSSES = group("mse_loss l1_loss smooth_l1_loss huber_loss")
+_OTHER_LOSSES = group(
+    "kl_div ctc_loss poisson_nll_loss gaussian_nll_loss soft_margin_loss multi_margin_loss"
+    " multilabel_soft_margin_loss"
 )
+LOSSES = CLASS_LOSSES | BINARY_LOSSES | DISTANCE_LOSSES | _OTHER_LOSSES
 """torch's losses that take a prediction and a target, in that order."""
 
 _RECURRENT_OPTIONS = "hx params has_biases num_layers dropout training bidirectional"

@@ -131,7 +131,6 @@ class Generation(Call):
     """The prompts that end in padding."""
     ended: int
     """The rows that produced an end token."""
-    prompt_length: int
     new_tokens: int
 
 

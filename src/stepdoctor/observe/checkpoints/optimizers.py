@@ -9,7 +9,6 @@ from stepdoctor.facts import OptimizerInfo, OptimizerStarted, OptimizerStep
 from stepdoctor.observe.core import Registry, WeakTable
 from stepdoctor.observe.observer import Observer
 from stepdoctor.observe.updates.schedulers import position_of
-from stepdoctor.torch_compat.tensors import stored
 
 
 @dataclass
@@ -30,8 +29,7 @@ class ResumeObserver(Observer):
         self._loaded.set(args[0], True)
 
     def _scheduled(self, args: Any, kwargs: Any, result: None) -> None:
-        optimizer = stored(args[0]).get("optimizer")
-        if info := self.registry.optimizers.get(stored(optimizer).get("optimizer", optimizer)):
+        if info := self.registry.scheduled_by(args[0])[1]:
             self._schedulers.set(args[0], info)
 
     def _stepped(self, event: OptimizerStep) -> None:

@@ -112,6 +112,12 @@ class Registry:
             self.refresh(optimizer)
         return known
 
+    def scheduled_by(self, scheduler: object) -> tuple[Any, OptimizerInfo | None]:
+        """A scheduler's optimizer, from inside a framework's wrapper, and its record."""
+        optimizer = stored(scheduler).get("optimizer")
+        optimizer = stored(optimizer).get("optimizer", optimizer)
+        return optimizer, None if optimizer is None else self.optimizers.get(optimizer)
+
     def refresh(self, optimizer: torch.optim.Optimizer) -> None:
         """Read an optimizer's groups again: scripts add to them."""
         record = self.optimizer(optimizer)

@@ -9,8 +9,6 @@ from statistics import StatisticsError, correlation
 from stepdoctor.facts import DataSplit, InputSample, ModelData, TargetSample, ops
 from stepdoctor.observe.data.batches import InputBatch, TargetBatch
 
-BINARY_LOSSES = ops.group("binary_cross_entropy binary_cross_entropy_with_logits")
-
 # These bound what is kept of one model's data.
 _MOST_FINGERPRINTS, _MOST_BATCHES, _MOST_CLASSES = 4_096, 32, 4_096
 _LEAST_PAIRS, _ENOUGH_PAIRS = 24, 96
@@ -91,7 +89,7 @@ def _copied_column(pairs: list[tuple[list[float], float]]) -> int | None:
 
 
 def holds_classes(batch: TargetBatch) -> bool:
-    if batch.call.op in BINARY_LOSSES:
+    if batch.call.op in ops.BINARY_LOSSES:
         return set(batch.sample) <= {0, 1} and 0 <= batch.values.min <= batch.values.max <= 1
     return batch.call.op in ops.CLASS_LOSSES or batch.call.op == "eq"
 
@@ -104,7 +102,6 @@ def add_targets(sample: TargetSample, batch: TargetBatch) -> None:
     sample.values += batch.values
     is_one_number = batch.tensor.numel == 1
     sample.rows_differ |= batch.rows_differ or (is_one_number and sample.values.std > 0)
-    sample.last_predictions = batch.predictions
     if not holds_classes(batch):
         sample.kind = "values"
         errors = [(a - b) * (a - b) for a, b in zip(batch.sample, batch.answers, strict=False)]
@@ -126,7 +123,7 @@ def _add_classes(sample: TargetSample, batch: TargetBatch) -> None:
         sample.batch_classes.append(_class_of(batch, classes))
     if len(sample.confusion) < _MOST_CLASSES and all(map(math.isfinite, batch.answers)):
         answers = batch.answers
-        if batch.call.op in BINARY_LOSSES:
+        if batch.call.op in ops.BINARY_LOSSES:
             threshold = 0.5 if batch.call.op == "binary_cross_entropy" else 0
             answers = [answer > threshold for answer in answers]
         pairs = zip(batch.sample, answers, strict=False)

@@ -154,8 +154,7 @@ class OptimizerObserver(Observer):
         self.trace.trace_if_new(("optimizer", info.location, self.counter.step > 0), steps=2)
 
     def _scheduled(self, args: Any, kwargs: Any, result: None) -> None:
-        optimizer = stored(args[0]).get("optimizer")
-        if info := self.registry.optimizers.get(stored(optimizer).get("optimizer", optimizer)):
+        if info := self.registry.scheduled_by(args[0])[1]:
             info.scheduler = type(args[0]).__name__
             info.scheduler_created_at = self.locations.here()
 

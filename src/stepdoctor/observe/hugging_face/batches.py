@@ -195,7 +195,7 @@ class TokenObserver(Observer):
             return [(last[:, -1] == padding).sum(), is_end.any(1).sum()]
 
         def publish(padded: list[int], ended: list[int]) -> None:
-            counts = rows, padded[0], ended[0], width, new_tokens
+            counts = rows, padded[0], ended[0], new_tokens
             self.bus.publish(Generation(step, stack, model, tokenizer, encoding, *counts))
 
         self.measure([ids if mask is None else mask, output], compute, publish)

@@ -28,7 +28,7 @@ _SAME_VALUE = ops.RESHAPES | ops.COPIES | ops.group("squeeze unsqueeze mean sum"
 LOG_PROBABILITIES = ops.CLASS_LOSSES | ops.group(
     "log log_softmax logsumexp log_sigmoid binary_cross_entropy binary_cross_entropy_with_logits"
 )
-_REGRESSIONS = ops.group("mse_loss l1_loss smooth_l1_loss huber_loss sub")
+_REGRESSIONS = ops.DISTANCE_LOSSES | {"sub"}
 _MOST_TERMS, _MOST_CALLS = 512, 200
 """A loop over a long sequence adds a term for each position; a longer formula is a model."""
 

@@ -14,8 +14,6 @@ from stepdoctor.observe.learning.copies import DISTRIBUTION_LOSSES, Copy, StepCo
 from stepdoctor.observe.learning.expression import Term
 from stepdoctor.torch_compat.dispatch import no_modes
 
-_BINARY = ops.group("binary_cross_entropy binary_cross_entropy_with_logits")
-_DISTANCES = ops.group("mse_loss l1_loss smooth_l1_loss huber_loss")
 _HUBER_STEPS = 20
 _LEAST_PROBABILITY = 1e-12
 
@@ -102,9 +100,9 @@ def known_term(term: Term, copies: StepCopies) -> KnownTerm | None:
 
 def _as_loss(value: TracedTensor) -> tuple[str, TracedTensor | None, TracedTensor | None]:
     """The loss that a call amounts to, and its prediction and target."""
-    if value.op in DISTRIBUTION_LOSSES | _BINARY | _DISTANCES:
+    if value.op in DISTRIBUTION_LOSSES | ops.BINARY_LOSSES | ops.DISTANCE_LOSSES:
         prediction, target = value.operand("input"), value.operand("target")
-        if value.op in _DISTANCES and target and target.requires_grad:
+        if value.op in ops.DISTANCE_LOSSES and target and target.requires_grad:
             return value.op, target, prediction
         return value.op, prediction, target
     is_square = (
@@ -185,7 +183,7 @@ def _fit_values(terms: list[KnownTerm]) -> tuple[list[float], float]:
         batches = [batch.reshape(-1, 1) for batch in batches]
     rows, first = torch.cat(batches), terms[0]
     optimism = 1 / max(1, len(rows) - 1)
-    if first.op in _BINARY:
+    if first.op in ops.BINARY_LOSSES:
         positive = _positive_weights(first, rows.shape[1])
         hits = positive * rows.mean(0)
         answer = (hits / (hits + 1 - rows.mean(0))).clamp(

@@ -126,9 +126,8 @@ class UpdateObserver(Observer):
 
     def _scheduled(self, args: Any, kwargs: Any, result: None) -> None:
         scheduler = args[0]
-        optimizer = stored(scheduler).get("optimizer")
-        optimizer = stored(optimizer).get("optimizer", optimizer)
-        if optimizer is not None and (info := self.registry.optimizers.get(optimizer)):
+        optimizer, info = self.registry.scheduled_by(scheduler)
+        if info:
             followed = self._follow(info, optimizer)
             record = SchedulerInfo(self.locations.here(), type(scheduler).__name__)
             if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
