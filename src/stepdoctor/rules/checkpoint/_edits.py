@@ -63,10 +63,10 @@ def loading(
         else:
             codes = ["$callee.from_pretrained({}, config=$0)", "$callee.from_pretrained({})"]
         return [Replace(built, around(code, path)) for code in codes for path in paths]
-    entry = subscripts(
-        next((w.name for w in counterparts(random, checkpoint.weights).values()), "")
-    )
-    names = (*variable(built), *variable(model.created_at))
+    pairs = counterparts(random, checkpoint.weights)
+    entry = subscripts(next((saved.name for saved in pairs.values()), ""))
+    is_whole = all(own.name == saved.name.rpartition("/")[2] for own, saved in pairs.items())
+    names = variable(model.created_at if is_whole else built)
     read = outermost(checkpoint.created_at) if checkpoint.is_read else None
     held = variable(read) if read == part(read, "value") else ()
     from_variable = Code(f"$model.load_state_dict($held{entry})", model=names, held=held)
@@ -85,11 +85,11 @@ def kept(dropped: Location, model: ModuleInfo) -> list[Alternative]:
 
 
 def unfiltered(load: Location | None) -> Alternative:
-    """Take out what drops keys from a state dict, before this load in its function."""
+    """Take out what drops keys from a state dict, in the function of this load or save."""
     changes: list[Delete | Replace] = []
     last = load.end_line if load else 0
     for at in load.nearby(lambda node: node.lineno <= last) if load else ():
-        match at.node:
+        match at.statement:
             case ast.Delete([ast.Subscript(), *_]) | ast.Expr(ast.Call(ast.Attribute(attr="pop"))):
                 changes.append(Delete(at))
             case ast.Assign(value=value) | ast.Expr(ast.Call(args=[value, *_])):

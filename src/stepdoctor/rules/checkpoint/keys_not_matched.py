@@ -177,7 +177,8 @@ def _edits(load: Load, prefixes: tuple[str, str] | None) -> list[Alternative]:
     code = f"{{{key}: value for key, value in $it.items()}}" if own or prefix else "$it"
     if load.unexpected:
         renamed = Replace(part(at, 0), code.replace("$it", f"$it{entries}"))
-        return [[renamed, RemoveArgument(at, "strict", 1)], renamed]
+        is_whole = len(load.unexpected) == len(load.missing)
+        return [[renamed, RemoveArgument(at, "strict", 1)] if is_whole else None, renamed]
     # The keys have to be right before the script's filter tests them.
     filters = (at.of(whole) for node in at.source.nodes if (whole := filtered_dict(node)))
     own_filters = [each for each in filters if each.scope is at.scope and each.line <= at.end_line]

@@ -57,7 +57,7 @@ from stepdoctor.facts import (
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.checkpoint._weights import parameters
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import in_sorted_order
+from stepdoctor.rules.data._edits.values import in_sorted_order
 from stepdoctor.rules.data._source import parts_of, unordered
 from stepdoctor.rules.data._summaries import ReadsData, score
 

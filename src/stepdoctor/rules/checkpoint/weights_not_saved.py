@@ -46,6 +46,7 @@ from stepdoctor.analysis.wording import location_of
 from stepdoctor.editing import Alternative, Code, RemoveArgument, Replace, part
 from stepdoctor.facts import Checkpoint, Location, ModelRun, RunSummary, Setting, Weight
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.checkpoint._edits import unfiltered
 from stepdoctor.rules.checkpoint._weights import Runs, called, is_trained, listed
 from stepdoctor.rules.data._source import behind, callee, parts_of
 
@@ -126,7 +127,7 @@ def _diagnose(checkpoint: Checkpoint, run: ModelRun, lost: list[Weight]) -> Diag
     first, setting = lost[0], None
     location, label = checkpoint.location, "leaves them out"
     if first.is_registered:
-        fix, edit = _SAVE_BUFFERS, _whole_state(location)
+        fix, edit = _SAVE_BUFFERS, _whole_state(location) or unfiltered(location)
         if first.kind == "parameter":
             fix = f"save `{first.name.rpartition('.')[0] or first.name}` too, and load it"
             setting = Setting("modules_to_save", better=first.name.split(".")[-2:][0])

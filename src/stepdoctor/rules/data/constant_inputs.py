@@ -39,7 +39,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import all_inputs, places
+from stepdoctor.rules.data._edits.values import all_inputs, places
 from stepdoctor.rules.data._source import callee
 from stepdoctor.rules.data._summaries import (
     STALLS,

@@ -39,7 +39,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import all_targets, places
+from stepdoctor.rules.data._edits.values import all_targets, places
 from stepdoctor.rules.data._summaries import STALLS, ReadsData, amount, trained_with
 
 _LEAST_BATCHES, _LEAST_LABELS = 4, 64

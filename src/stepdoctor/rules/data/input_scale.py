@@ -37,7 +37,7 @@ quiet when the outputs have an ordinary size, or when the model learns well from
 import ast
 
 from stepdoctor.analysis.wording import called
-from stepdoctor.editing import Alternative
+from stepdoctor.editing import Alternative, Change, Replace, part
 from stepdoctor.facts import (
     InputSample,
     Location,
@@ -50,8 +50,13 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import all_inputs, converted, taken_out
-from stepdoctor.rules.data._source import parts_of
+from stepdoctor.rules.data._edits.values import (
+    all_inputs,
+    converted,
+    standardised_inputs,
+    taken_out,
+)
+from stepdoctor.rules.data._source import callee, constant, parts_of
 from stepdoctor.rules.data._summaries import (
     BLOW_UPS,
     STALLS,
@@ -142,24 +147,30 @@ def _divided_once(model: ModelData, which: int) -> Alternative:
             ending = at.code.removeprefix(ast.unparse(at.node.left))
             beside = parts_of([at.of(at.statement)])
             found += [p for p, n in beside if isinstance(n, ast.BinOp) and p.code.endswith(ending)]
-        if "Normalize" in at.code:
-            return None
         found.append(at)
-    return list(map(taken_out, dict.fromkeys(found)))
+    return [change for at in dict.fromkeys(found) for change in _without_factor(at)]
+
+
+def _without_factor(at: Location) -> list[Change]:
+    if callee(at.node) != "Normalize":
+        return [taken_out(at)]
+    # Its mean and spread are those of bytes.
+    given = filter(None, (part(at, 0) or part(at, "mean"), part(at, 1) or part(at, "std")))
+    return [
+        Replace(each, "$it / 255" if constant(each, each.node) else "[n / 255 for n in $it]")
+        for each in given
+    ]
 
 
 def _standardised(model: ModelData, is_pixels: bool = False) -> list[Alternative]:
     samples = all_inputs(model)
     values, targets = samples[0].values, model.training.targets if model.training else None
-    dims = {2: "0", 3: "(0, 1)"}.get(len(samples[0].tensor.shape), "")
-    dims = "" if samples[0].call.op in ops.CONVOLUTIONS else dims
-    figures = f"input_mean, input_std = $it.mean({dims}), $it.std({dims}) + 1e-8"
     return [
         *(
             converted(samples, targets, code)
             for code in ("$it / 255", "$it / 127.5 - 1") * is_pixels
         ),
-        converted(samples, targets, "($it - input_mean) / input_std", figures),
+        standardised_inputs(model),
         converted(samples, targets, f"($it - {values.mean:.4g}) / {values.std:.4g}"),
     ]
 

@@ -35,7 +35,7 @@ from stepdoctor.editing import Alternative, Code, Replace, part, variable
 from stepdoctor.facts import Location, RunSummary, TargetSample
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import in_sorted_order
+from stepdoctor.rules.data._edits.values import in_sorted_order
 from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import (
     ReadsData,

@@ -35,7 +35,7 @@ from stepdoctor.editing import Replace
 from stepdoctor.facts import InputSample, RunSummary, TracedTensor, ops, preparation
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import all_inputs, places
+from stepdoctor.rules.data._edits.values import all_inputs, places
 from stepdoctor.rules.data._summaries import ReadsData
 
 

@@ -42,7 +42,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._orders import shuffled_for_each_epoch
+from stepdoctor.rules.data._edits.orders import shuffled_for_each_epoch
 from stepdoctor.rules.data._summaries import ReadsData, after_training, score, trained_with
 
 _LEAST_ROWS = 8  # In a batch. Fewer often share a class by chance.

@@ -46,7 +46,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import all_targets, converted
+from stepdoctor.rules.data._edits.values import all_targets, converted
 from stepdoctor.rules.data._summaries import (
     BLOW_UPS,
     REGRESSION_LOSSES,
@@ -151,7 +151,9 @@ def _beyond_activation(model: ModelData, targets: TargetSample, summary: RunSumm
         step=targets.call.step,
         subjects=[*trained_with(model), last],
         warn_unless_learning=(summary.learning.end or 0) > _MASKED * (targets.squared_error or 0),
-        edits=[[SoleUse(at), Unwrap(at)] if at == last.location else Remove(at)],
+        edits=[[SoleUse(at), Unwrap(at)]]
+        if at == last.location
+        else [Remove(at), Replace(at, "nn.Identity()")],
     )
 
 

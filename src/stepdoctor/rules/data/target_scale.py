@@ -26,9 +26,11 @@ A model that scales its own output, or whose last bias starts at the targets' me
 a run that learns such targets.
 """
 
-from stepdoctor.facts import InputSample, Location, RunSummary, is_written_out
+from stepdoctor.editing import Alternative, Repair
+from stepdoctor.facts import InputSample, Location, ModelData, RunSummary, is_written_out
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
+from stepdoctor.rules.data._edits.values import all_targets, converted, standardised_inputs
 from stepdoctor.rules.data._summaries import (
     BLOW_UPS,
     REGRESSION_LOSSES,
@@ -80,8 +82,22 @@ class TargetScale(ReadsData, Rule):
                 step=targets.call.step,
                 subjects=trained_with(model),
                 warn_unless_learning=has_trained(model) and not prepared.is_noise(targets),
+                edits=_standardised(model, inputs),
             )
             return
+
+
+def _standardised(model: ModelData, inputs: InputSample | None) -> list[Alternative]:
+    """Not where an evaluation compares the outputs with targets that were not seen."""
+    figures = "target_mean, target_std = $it.mean(), $it.std()"
+    changes = converted(all_targets(model), inputs, "($it - target_mean) / target_std", figures)
+    if not changes or not all(split.targets for split in model.evaluations):
+        return []
+    said = "standardise the {}; outputs and errors are then in the targets' new unit"
+    edits: list[Alternative] = [Repair(said.format("targets"), *changes)]
+    if _also_large(inputs) and (more := standardised_inputs(model)):
+        edits.insert(0, Repair(said.format("inputs and the targets"), *more, *changes))
+    return edits
 
 
 def _also_large(inputs: InputSample | None) -> Location | None:

@@ -51,8 +51,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import in_sorted_order
-from stepdoctor.rules.data._orders import in_one_order, shuffled_together
+from stepdoctor.rules.data._edits.orders import in_one_order, shuffled_together
+from stepdoctor.rules.data._edits.values import in_sorted_order
 from stepdoctor.rules.data._source import UNORDERED, callee, parts_of, unordered
 from stepdoctor.rules.data._summaries import (
     STALLS,

@@ -38,7 +38,7 @@ from stepdoctor.analysis.wording import count
 from stepdoctor.facts import ModelData, RunSummary, TargetSample
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._orders import shuffled_before_split
+from stepdoctor.rules.data._edits.orders import shuffled_before_split
 from stepdoctor.rules.data._summaries import ReadsData, after_training, trained_with
 
 _LEAST_SHARE, _LEAST_ROWS = 0.1, 8

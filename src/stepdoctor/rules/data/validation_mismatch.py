@@ -50,7 +50,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._edits import prepared_alike
+from stepdoctor.rules.data._edits.values import prepared_alike
 from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import (
     ReadsData,

@@ -47,7 +47,7 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data import _preparation as prepared
-from stepdoctor.rules.data._orders import held_out
+from stepdoctor.rules.data._edits.orders import held_out
 from stepdoctor.rules.data._source import callee, parts_of
 from stepdoctor.rules.data._summaries import ReadsData, after_training
 

@@ -4,7 +4,7 @@ import ast
 import copy
 
 from stepdoctor.analysis.syntax import loop_around, names_in, words_in
-from stepdoctor.editing import Alternative, Delete, Insert, Repair, Replace, loop
+from stepdoctor.editing import Alternative, Delete, Insert, Repair, loop
 from stepdoctor.facts import Crash, Location, OomState, Scope
 
 _LONGEST = 120
@@ -31,12 +31,12 @@ def split_backward_for(crash: Crash, oom: OomState) -> tuple[str, Alternative]:
     words = f"make `{made}` once, and replace the forward and backward calls with `{call}`"
     if not steps:
         return words, None
-    *forward, backward = steps
+    backward = steps[-1]
     return words, Repair(
         "run the batch in pieces, with `SplitBackward`",
         Insert(made, before=loop(backward, -1) or backward),
-        *map(Delete, forward),
-        Replace(backward, call),
+        Insert(call, after=backward),
+        *map(Delete, steps),
     )
 
 

@@ -15,6 +15,7 @@ from stepdoctor.facts import (
     ModelData,
     TargetSample,
     ancestors,
+    ops,
 )
 from stepdoctor.rules.data import _preparation as prepared
 from stepdoctor.rules.data._source import callee
@@ -55,13 +56,13 @@ def converted(
     other: DataSample | None,
     code: str,
     first: str = "",
-) -> Alternative:
+) -> list[Change]:
     """Apply `code` to `$it` where each split's data are made, and leave the `other` side alone.
 
     `first` is a statement that takes figures from the training data, which must then be whole.
     """
     made, others = places(samples, prepared.made_at), other and prepared.made_at(other)
-    changes: list[Change | None] = []
+    changes: list[Change] = []
     for at in made:
         name = part(at, "target")
         is_named = name is not None and isinstance(name.node, ast.Name | ast.Attribute)
@@ -75,7 +76,7 @@ def converted(
             after = others if is_source and others and others.line > at.line else at
             changes.append(Insert(Code("\n".join(lines), it=name), after=after))
         else:
-            return None
+            return []
     return changes
 
 
@@ -91,8 +92,14 @@ def prepared_alike(
     `steps` are all of the evaluation's. Each list has the last step first.
     """
     # Augmentation is for training alone, and a clamp or a cast of the evaluation's may stay.
-    training = [at for at in _outermost(training) if "rand" not in at.code]
-    own = [at for at in _outermost(own) if not training or prepared.normalises(at)]
+    shared = {at.code for at in own} & {at.code for at in training}
+    training = [
+        at for at in _outermost(training) if "rand" not in at.code and at.code not in shared
+    ]
+    own = [at for at in _outermost(own) if at.code not in shared]
+    if all(isinstance(at.node, ast.Subscript) for at in (*own, *training)):
+        return [[Replace(at, _in_stored_order(at.code)) for at in (*own, *training)]]
+    own = [at for at in own if not training or prepared.normalises(at)]
     if not training:
         return [
             [
@@ -109,7 +116,7 @@ def prepared_alike(
             return [
                 Replace(own[0], at.code)
                 if own
-                else Replace(next(lists, None), f"[*$it, {at.code}]")
+                else Replace(next(lists, None), f"$it + [{at.code}]")
             ]
         if (data := _data_in(at)) is None or data.code not in at.code:
             return []
@@ -121,7 +128,13 @@ def prepared_alike(
     if own:
         return [Replace(own[0], Code(code, data=_data_in(own[0])))]
     earliest = _data_in(steps[-1]) if steps else None
-    return [Replace(at, Code(code, data=at)) for at in (made, earliest)]
+    codes = code, f"torch.as_tensor({code}).float()"  # NumPy's figures make a tensor float64.
+    return [Replace(at, Code(each, data=at)) for each in codes for at in (made, earliest)]
+
+
+def _in_stored_order(subscript: str) -> str:
+    """Without its `::-1`, or its list of columns."""
+    return re.sub(r"::-1|(?<=, )\[[^][]*\]", ":", subscript).removesuffix("[:, :]")
 
 
 def _outermost(steps: list[Location]) -> list[Location]:
@@ -141,3 +154,12 @@ def _data_in(step: Location) -> Location | None:
     while isinstance(node, ast.BinOp):
         node = node.left
     return step.of(node) if isinstance(node, ast.expr) else None
+
+
+def standardised_inputs(model: ModelData) -> list[Change]:
+    """By the training data's figures: for each column of a table, and else for all together."""
+    samples, targets = all_inputs(model), model.training.targets if model.training else None
+    is_image = samples[0].call.op in ops.CONVOLUTIONS
+    dims = "" if is_image else {2: "0", 3: "(0, 1)"}.get(len(samples[0].tensor.shape), "")
+    figures = f"input_mean, input_std = $it.mean({dims}), $it.std({dims}) + 1e-8"
+    return converted(samples, targets, "($it - input_mean) / input_std", figures)
