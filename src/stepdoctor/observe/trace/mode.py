@@ -16,7 +16,6 @@ from stepdoctor.facts import ops
 from stepdoctor.observe.core import Guard
 from stepdoctor.observe.core.guard import HIDING
 from stepdoctor.observe.trace.budget import TraceBudget
-from stepdoctor.observe.trace.default_weights import RESET, DefaultWeights
 from stepdoctor.observe.trace.recorder import ESCAPES, WRITES, Recorder
 from stepdoctor.patching import Patches
 from stepdoctor.patching.frames import real_caller, stand_in
@@ -79,12 +78,9 @@ def name_of(function: Any) -> tuple[str, bool]:
 class TraceMode(HiddenMode):
     """The function mode that passes each of the script's torch calls to the recorder."""
 
-    def __init__(
-        self, guard: Guard, recorder: Recorder, budget: TraceBudget, defaults: DefaultWeights
-    ) -> None:
+    def __init__(self, guard: Guard, recorder: Recorder, budget: TraceBudget) -> None:
         super().__init__()
         self._guard, self._recorder, self._budget = guard, recorder, budget
-        self._defaults = defaults
         self.patches = Patches()
         self.threads: set[int] = set()
         """Those on whose stack it is."""
@@ -153,8 +149,8 @@ class TraceMode(HiddenMode):
             if extends_graph and self._recorder.loops.skips(caller):
                 return result
             call = op, in_place, args, kwargs, result, caller, first_node
-            if in_place and type(result) is Parameter and _is_in_layer(caller, RESET):
-                self.record(self._defaults.record, self, self.patches, *call)
+            if in_place and type(result) is Parameter and _is_in_layer(caller, "reset_parameters"):
+                self.record(self._recorder.record_default_weights, *call)
             else:
                 self.record(self._recorder.record, *call)
         return result

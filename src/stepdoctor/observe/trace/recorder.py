@@ -55,7 +55,7 @@ _fields_of = attrgetter(*(field.name for field in fields(TracedTensor)))
 # These bound the trace's memory and time: how many traced steps an ancestry spans, the items kept
 # of a list, the batches fingerprinted in a step, and the call sites remembered.
 _MOST_GENERATIONS, _MOST_ITEMS, _MOST_DIGESTS, _MOST_SITES = 3, 256, 64, 20_000
-MOST_ALIKE = 256
+_MOST_ALIKE = 256
 """Tensors of one shape that one line initialises or draws. A language model has fewer."""
 
 CallHandler = Callable[[TracedTensor, tuple[Any, ...], dict[str, Any], Any], object]
@@ -90,6 +90,8 @@ class Recorder:
         self._makers = makers
         self.calls: list[TracedTensor] = []
         self._digested: set[TracedTensor] = set()
+        self._initialised: dict[object, tuple[int, TracedTensor | None]] = {}
+        """In this step, by call, shape and stack: how many parameters got it, and the last call."""
         self.step = 0
         self.has_tensor_hooks = False
         self._escape: TracedTensor | None = None
@@ -103,6 +105,7 @@ class Recorder:
         self.loops.begin_step(repeats=repeats)
         self.step, self.calls, self._digested = step, [], set()
         self._escape = self.latest_loss = None
+        self._initialised.clear()
         self._makers.begin()
         self._probes.begin_step()
         forget_walks()
@@ -197,11 +200,23 @@ class Recorder:
             self.latest[call.site] = call
         self._pass_on(call, args, kwargs, result)
 
+    def record_default_weights(self, op: str, *call: Any) -> None:
+        """As `record`. Of very many layers that one line builds alike, the rest share a record."""
+        tensor = call[3]
+        key = op, tensor.shape, self._locations.here()
+        turns, last = self._initialised.get(key, (0, None))
+        if turns >= _MOST_ALIKE and last and self._registry.parameters.get(tensor) is None:
+            self._registry.parameter(tensor, last.stack).written = last
+            return
+        self.record(op, *call)
+        info = self._registry.parameters.get(tensor)
+        self._initialised[key] = turns + 1, info.written if info else None
+
     def _shares_last_draw(self, op: str, tensor: Tensor, frame: FrameType | None) -> bool:
         """After very many alike in a row, a draw is known as more of the last one's numbers."""
-        if len(self.calls) < MOST_ALIKE:
+        if len(self.calls) < _MOST_ALIKE:
             return False
-        first, last = self.calls[-MOST_ALIKE], self.calls[-1]
+        first, last = self.calls[-_MOST_ALIKE], self.calls[-1]
         is_alike = first.op == last.op == op and first.shape == last.shape == tensor.shape
         if not (is_alike and first.stack is last.stack is self._stacks.read(frame)[0]):
             return False
