@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from stepdoctor.cli.compare import compare
+from stepdoctor.cli.examine import examine
 from stepdoctor.cli.experiment_options import (
     checked,
     items,
@@ -153,6 +154,7 @@ def rules() -> None:
 
 
 commands.add_command(show)
+commands.add_command(examine)
 commands.add_command(compare)
 commands.add_command(fix)
 
