@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from stepdoctor.experiments.examine.command import examine
 from stepdoctor.experiments.fix.judge import named
 from stepdoctor.experiments.fix.patch import Patch
 from stepdoctor.experiments.fix.reruns import Reruns
 from stepdoctor.experiments.fix.search import Search
+from stepdoctor.experiments.fix.trial import Trial
 from stepdoctor.experiments.options import ExperimentOptions, Script
 from stepdoctor.experiments.sandbox import Sandbox
 from stepdoctor.findings import Finding, Report
 from stepdoctor.render.terminal import OUTCOMES, caveats, counted, printable, tally
 
+_EXAMINE_S = 60.0  # Half of what `examine` takes by itself, as reruns have yet to follow.
 _NO_NETWORK = re.compile(r"connect|network|resol|offline|urlopen|download", re.IGNORECASE)
 
 
@@ -99,7 +102,19 @@ def fix(script: Script, options: ExperimentOptions, say: Callable[[str], None]) 
         first = reruns.run({})
         search = Search(patch, first, reruns.run, say)
         search.run()
+        if _has_unknown_cause(search.trial):
+            say("the model does not learn, so `examine` looks for the cause")
+            options, files = replace(options, steps=reruns.steps), search.patch.new
+            found = examine(sandbox, script, options, files=files, budget=_EXAMINE_S).report
+            if found and found.findings and found.findings[0].is_alarm:
+                search.adopt(found.findings[0])
     return Result(first.report, search, sandbox.is_isolated)
+
+
+def _has_unknown_cause(trial: Trial) -> bool:
+    """Beside an error, a change that helps would only make up for it."""
+    has_error = any(finding.severity == "error" for finding in trial.alarms)
+    return trial.has_ended and trial.learning.has_failed and not (has_error or trial.is_smoke_test)
 
 
 def _identity(finding: Finding) -> object:

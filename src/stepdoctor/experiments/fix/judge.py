@@ -205,8 +205,10 @@ class Judgement:
         if not is_as_before:
             yield f"in the rerun {said}"
         others = [f for f in self.after.alarms if f.severity == "error" and self._is_separate(f)]
-        is_excused = bool(others) or any("nothing to learn" in text for text in new.evidence)
-        is_mended = new.verdict != "diverged" and BETTER in {c.direction for c in self._printed}
+        is_excused = bool(others) or self.after.is_smoke_test
+        # Outliers can hold the mean loss up while the model does well on all other rows.
+        may_mislead = new.verdict != "diverged" and not self._expected.must_improve
+        is_mended = may_mislead and BETTER in {change.direction for change in self._printed}
         if self._expected.must_learn and not (is_excused or is_mended):
             yield f"in the rerun {said}"
 

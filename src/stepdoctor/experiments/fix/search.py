@@ -41,6 +41,12 @@ class Search:
         while any(self.repair(finding) for finding in self.trial.alarms):
             pass
 
+    def adopt(self, cause: Finding) -> None:
+        """Go on from a finding that the watch itself did not make, or made with other edits."""
+        findings = self.trial.report.findings
+        findings[:] = [cause, *(each for each in findings if each.key != cause.key)]
+        self.run()
+
     def repair(self, finding: Finding) -> bool:
         reasons = self.refused[finding.key] = []
         if best := self._best(finding, self.patch, self.trial, (), reasons):

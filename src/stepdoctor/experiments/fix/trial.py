@@ -39,6 +39,10 @@ class Trial:
         return self.report.learning or LearningVerdict("unclear")
 
     @property
+    def is_smoke_test(self) -> bool:
+        return any("nothing to learn" in text for text in self.learning.evidence)
+
+    @property
     def last_loss(self) -> float | None:
         """The last that was finite."""
         losses = [*(sample.loss for sample in self.learning.curve), self.learning.end]
