@@ -29,9 +29,7 @@ class Change:
     """SAME also where the two cannot be compared."""
 
     def __str__(self) -> str:
-        was = (
-            "was not printed, and is" if self.before is None else f"went from {self.before:.4g} to"
-        )
+        was = "is now" if self.before is None else f"went from {self.before:.4g} to"
         return f"{self.name} {was} {self.after:.4g}"
 
 
