@@ -1,13 +1,13 @@
 """A source file as text and as syntax, and the pieces of it that one edit replaces."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 
 from stepdoctor.facts import Location, Source
+from stepdoctor.facts.location import compiled_quietly
 
 Node = ast.stmt | ast.expr | ast.keyword
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -75,10 +75,10 @@ def located(at: Location | None) -> tuple[Document, ast.stmt | ast.expr]:
 
 def parsed(text: str) -> ast.Module | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them already.
-            return ast.parse(text)
+        tree: ast.Module = compiled_quietly(text, ast.PyCF_ONLY_AST)
     except (SyntaxError, ValueError):
         return None
+    return tree
 
 
 def means_the_same(first: str, second: str) -> bool:

@@ -320,6 +320,8 @@ def _remove(draft: Draft, document: Document, node: ast.AST) -> str:
     if not isinstance(holder, ast.expr) or not isinstance(item, Node) or item not in items:
         raise Unsafe
     start, end = _bracketed(document, item, holder)
+    if end == document.span(holder)[1] and isinstance(holder, ast.Call):
+        raise Unsafe  # A generator, whose parentheses are the call's.
     comma = _skip(text, end)
     has_comma, line_start = text[comma] == ",", text.rfind("\n", 0, start) + 1
     rest = re.compile(r" *,? *(#.*)?\n").match(text, end)

@@ -4,7 +4,6 @@ import ast
 import os
 import re
 import sysconfig
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -15,6 +14,7 @@ from pathlib import PurePath
 from stepdoctor.editing.change import Alternative, Change, Repair
 from stepdoctor.editing.document import Document, Draft, Splice, Unsafe, parsed
 from stepdoctor.editing.names import other_cells, unbound
+from stepdoctor.facts.location import compiled_quietly
 from stepdoctor.findings import Edit, Replacement
 from stepdoctor.findings.credentials import masked
 
@@ -33,10 +33,17 @@ class Resolver:
     def edits(self, alternatives: Iterable[Alternative]) -> list[Edit]:
         found: list[Edit] = []
         for each in filter(None, alternatives):
-            edit = self._cached(each if isinstance(each, Change) else Repair("", *each))
+            try:
+                edit = self._cached(each if isinstance(each, Change) else Repair("", *each))
+            except Exception:  # The finding is worth more than its edit.
+                if os.environ.get("STEPDOCTOR_DEBUG"):
+                    raise
+                continue
             if edit and all(edit.replacements != other.replacements for other in found):
                 found.append(edit)
-        return found[:_MOST_EDITS]
+            if len(found) == _MOST_EDITS:
+                break
+        return found
 
     def _edit(self, change: Change) -> Edit | None:
         draft = Draft()
@@ -48,10 +55,6 @@ class Resolver:
                 _check(document, _spliced(document.text, splices))
                 replacements += _replacements(document, splices, self._path(document.file))
         except Unsafe:
-            return None
-        except Exception:  # The finding is worth more than its edit.
-            if os.environ.get("STEPDOCTOR_DEBUG"):
-                raise
             return None
         return Edit(description, replacements) if replacements else None
 
@@ -77,8 +80,7 @@ def _check(document: Document, new: str) -> None:
     if (tree := parsed(new)) is None:
         raise Unsafe
     try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(tree, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        compiled_quietly(tree, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
         raise Unsafe from None
     lacking = {name for _, name in unbound(tree) - unbound(document.tree)}

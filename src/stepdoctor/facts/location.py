@@ -6,10 +6,22 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 _LONGEST_QUOTE = 48
 """A longer expression would bury the sentence that quotes it."""
 _IGNORE_COMMENT = re.compile(r"#.*?\bstepdoctor:\s*ignore(?![\w-])\s*(?:\[([^\]]*)\])?")
+_NO_FILE = "<stepdoctor source>"
+
+
+def compiled_quietly(source: str | ast.Module, flags: int) -> Any:
+    """Python has given its warnings already. `catch_warnings` would make the script's repeat."""
+    filters: Any = warnings.filters
+    filters.insert(0, own := ("ignore", None, Warning, re.compile(_NO_FILE), 0))
+    try:
+        return compile(source, _NO_FILE, "exec", flags, dont_inherit=True)
+    finally:
+        filters.remove(own)
 
 
 class Source:
@@ -22,8 +34,7 @@ class Source:
     def nodes(self) -> list[ast.stmt | ast.expr]:
         """Every statement and expression, outer ones first."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # Python has given them already.
-                tree = ast.parse("".join(self.lines))
+            tree = compiled_quietly("".join(self.lines), ast.PyCF_ONLY_AST)
         except SyntaxError:  # A notebook cell may hold magics.
             return []
         return [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]

@@ -43,6 +43,11 @@ class FindingSelector:
         self.has_changed |= harm != self._harm
         self._harm = harm
 
+    def is_new(self, candidate: Candidate) -> bool:
+        """Whether `add` would keep its words: it is the first at its line, or the gravest."""
+        known = self._candidates.get(candidate.finding.key)
+        return known is None or _gravity(candidate) < _gravity(known)
+
     def add(self, candidates: Iterable[Candidate]) -> None:
         """Record findings, or count them again."""
         for new in candidates:

@@ -93,6 +93,9 @@ class ReportBuilder:
                 finding = self._finding(rule, each, step)
                 may_warn = each.warn_unless_learning and each.severity == "note"
                 candidates.append(Candidate(finding, *keys, each.excuses_until, may_warn))
+                # A repeat is only counted, and may come in every step.
+                if isinstance(event, RunSummary) or self.selector.is_new(candidates[-1]):
+                    finding.edits = self._resolver.edits(each.edits)
         if isinstance(event, RunSummary):
             self.selector.revise(rule.name, candidates)
         else:
@@ -138,7 +141,6 @@ class ReportBuilder:
             label=diagnosis.label,
             source=at.text if at else "",
             span=at.span if at else None,
-            edits=self._resolver.edits(diagnosis.edits),
             no_edit=diagnosis.no_edit,
         )
 

@@ -14,7 +14,13 @@ from stepdoctor.facts.keys import key_written, passed
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
 from stepdoctor.frameworks.hugging_face import edits, fixes
 from stepdoctor.frameworks.hugging_face.arguments import Options
-from stepdoctor.frameworks.hugging_face.memory import ModelSize, evaluation_advice, training_advice
+from stepdoctor.frameworks.hugging_face.memory import (
+    ModelSize,
+    config_of,
+    evaluation_advice,
+    size_of,
+    training_advice,
+)
 from stepdoctor.frameworks.hugging_face.names import filled, variable
 from stepdoctor.frameworks.origins.values import is_same, last_name
 from stepdoctor.patching.frames import is_users_file, user_frames
@@ -87,7 +93,7 @@ class Transformers(Adapter):
         self.listen(module.EvalLoopContainer, "add", after=self._has_collected)
 
     def _has_loaded(self, args: tuple[Any, ...], kwargs: dict[str, Any], model: Any) -> None:
-        config = _config_of(model)
+        config = config_of(model)
         dtype = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
         self._loaded.append(_Loaded(user_frames(), dtype, len(config.get("id2label") or ())))
 
@@ -107,7 +113,7 @@ class Transformers(Adapter):
             in_force = [each for each in given if isinstance(each.value, int | float)]
             if given:
                 self.choices[concept] = [given[-1], *(c for c in in_force if c.value > 0)][-1]  # type: ignore[operator]
-        self._size = _size_of(trainer.get("model"))
+        self._size = size_of(trainer.get("model"))
 
     def _evaluates(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._evaluated = 0
@@ -358,33 +364,4 @@ def _remedied(remedy: fixes.Remedy, choice: Choice) -> list[tuple[Choice, object
     value = choice.value
     return (
         [(choice, remedy.value(value))] if remedy.value and isinstance(value, int | float) else []
-    )
-
-
-def _config_of(model: object) -> dict[str, Any]:
-    """Also through the wrappers of an adapter. No attribute is computed."""
-    pending = [model]
-    for module in pending:
-        held = getattr(module, "__dict__", {})
-        if config := getattr(held.get("config"), "__dict__", None):
-            return dict(config)
-        pending += list(held.get("_modules", {}).values())[:1]
-    return {}
-
-
-def _size_of(model: object) -> ModelSize:
-    config = _config_of(model)
-
-    def first(*names: str) -> int:
-        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
-
-    width = first("hidden_size", "n_embd", "d_model", "dim")
-    has_token_logits = re.search("LM|Generation", type(model).__name__)
-    return ModelSize(
-        first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
-        + first("num_decoder_layers", "decoder_layers"),
-        width,
-        first("intermediate_size", "n_inner", "d_ff", "hidden_dim", "encoder_ffn_dim") or 4 * width,
-        first("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
-        first("vocab_size") if has_token_logits else 0,
     )

@@ -1,7 +1,9 @@
 """Which of the `Trainer`'s settings to change when memory runs out, and to what."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from stepdoctor.facts import Crash, OomState
 from stepdoctor.frameworks.adapter import Advice, Choice
@@ -22,6 +24,35 @@ class ModelSize:
     heads: int = 0
     logits: int = 0
     """For each token."""
+
+
+def config_of(model: object) -> dict[str, Any]:
+    """Also through the wrappers of an adapter. No attribute is computed."""
+    pending = [model]
+    for module in pending:
+        held = getattr(module, "__dict__", {})
+        if config := getattr(held.get("config"), "__dict__", None):
+            return dict(config)
+        pending += list(held.get("_modules", {}).values())[:1]
+    return {}
+
+
+def size_of(model: object) -> ModelSize:
+    config = config_of(model)
+
+    def first(*names: str) -> int:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+    width = first("hidden_size", "n_embd", "d_model", "dim")
+    has_token_logits = re.search("LM|Generation", type(model).__name__)
+    return ModelSize(
+        first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+        + first("num_decoder_layers", "decoder_layers"),
+        width,
+        first("intermediate_size", "n_inner", "d_ff", "hidden_dim", "encoder_ffn_dim") or 4 * width,
+        first("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
+        first("vocab_size") if has_token_logits else 0,
+    )
 
 
 def training_advice(
