@@ -148,8 +148,8 @@ CASES = {
     ),
     "a batch that is too large": (
         DEEP + "rows = torch.randn(1024, 8).cuda()\nfor step in range(1):\n    out = deep(rows)\n"
-        "    loss = out.square().mean()\n    loss.backward()",
-        "loss = backward(lambda rows: deep(rows).square().mean(), rows)",
+        "    loss = out.square().mean()\n    loss.backward()\n    print(out.shape)",
+        "return loss, out\n    loss, out = backward(loss_fn, rows)",
         "256KiB",
     ),
     "one backward call for all batches": (

@@ -29,6 +29,7 @@ Extra heads that predict further ahead beside a next-token loss are quiet, and s
 """
 
 import ast
+from dataclasses import replace
 
 from stepdoctor.analysis.calls import as_list
 from stepdoctor.analysis.text import ReadsText, trained
@@ -44,6 +45,7 @@ from stepdoctor.facts import (
     parameters_behind,
     source_of,
 )
+from stepdoctor.facts.keys import key_written
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.data._next_token import LABELS, MOST_TRIES, TOKENS, Task, tasks_in
 from stepdoctor.rules.data._preparation import is_users_call
@@ -84,7 +86,14 @@ class LabelShift(ReadsText, Rule):
                 fix=_PASS_THE_INPUTS,
                 step=0,
                 affects=trained(summary),
+                edits=[self._inputs_as_labels()],
             )
+
+    def _inputs_as_labels(self) -> Alternative:
+        """For rows that are cut outside torch, where the trace sees no shift."""
+        labels = self.labels_at()
+        inputs = key_written("input_ids", [labels]) if labels else None
+        return Replace(labels, Code("$inputs", inputs=inputs))
 
     def on_loss(self, loss: TracedLoss) -> RuleOutput:
         if self._tries >= MOST_TRIES:
@@ -96,7 +105,8 @@ class LabelShift(ReadsText, Rule):
             return
         task = tasks[0]
         if task.offset:
-            yield _shifted_twice(task)
+            found = _shifted_twice(task)
+            yield replace(found, edits=[*found.edits, self._inputs_as_labels()])
         elif _sees_only_past(task, (yield from task.influence())):
             labels = source_of(task.call.arg("target"))
             yield Diagnosis(

@@ -14,9 +14,8 @@ _FETCHES = {"to", "cuda", "next", "torch", "float", "long", "view", "reshape", "
 
 def split_backward_for(crash: Crash, oom: OomState) -> tuple[str, Alternative]:
     """In words, and as an edit."""
-    steps: list[Location] = []
     model = oom.model.name if oom.model else "model"
-    scaler, call = "", "loss = backward(loss_fn, *batch)"
+    scaler, call, code = "", "loss = backward(loss_fn, *batch)", ""
     for scope in crash.devices.scopes if crash.devices else ():
         if (found := _loss_of(scope.location)) and (batch := _batch_in(found[1], scope, oom)):
             name, expression, scaler, steps = found
@@ -24,20 +23,33 @@ def split_backward_for(crash: Crash, oom: OomState) -> tuple[str, Alternative]:
             text, rows = ast.unparse(expression), ", ".join(batch)
             function = f"lambda {rows}: {text}" if len(text) <= _LONGEST else "loss_fn"
             call = f"{name} = backward({function}, {rows})"
-            steps = steps if len(text) <= _LONGEST else []
+            code = _as_function(steps, name, rows) if steps else ""
             break
     arguments = f"{model}, scaler={scaler}" if scaler else model
     made = f"backward = stepdoctor.SplitBackward({arguments})"
     words = f"make `{made}` once, and replace the forward and backward calls with `{call}`"
-    if not steps:
+    if not code:
         return words, None
-    backward = steps[-1]
     return words, Repair(
         "run the batch in pieces, with `SplitBackward`",
-        Insert(made, before=loop(backward, -1) or backward),
-        Insert(call, after=backward),
+        Insert(made, before=loop(steps[-1], -1) or steps[-1]),
+        Insert(code, after=steps[-1]),
         *map(Delete, steps),
     )
+
+
+def _as_function(steps: list[Location], loss: str, rows: str) -> str:
+    """The forward statements as `loss_fn`. It also returns the scores, if the script reads them."""
+    *forward, backward = steps
+    later = backward.nearby(lambda node: node.lineno > backward.line)
+    block = loop_around(backward)
+    read = {n for at in later if loop_around(at) is block for n in names_in(at.statement)}
+    results = ", ".join(
+        dict.fromkeys([loss, *(at.target() for at in forward if at.target() in read)])
+    )
+    body = [*(ast.unparse(at.statement) for at in forward if at.statement), f"return {results}"]
+    lines = [f"def loss_fn({rows}):", *(f"    {line}" for line in body)]
+    return "\n".join([*lines, f"{results} = backward(loss_fn, {rows})"])
 
 
 def _loss_of(running: Location) -> tuple[str, ast.expr, str, list[Location]] | None:
@@ -61,7 +73,8 @@ def _loss_of(running: Location) -> tuple[str, ast.expr, str, list[Location]] | N
                     case _ if given and ast.unparse(given[0]) in known:
                         loss = given[0]  # As in `accelerator.backward(loss)`.
                 name = loss.id if isinstance(loss, ast.Name) else "loss"
-                return name, _expanded(loss, known), scaler, _leading_to(location, steps)
+                steps = _leading_to(location, steps) if isinstance(loss, ast.Name) else []
+                return name, _expanded(loss, known), scaler, steps
             case ast.Assign([ast.Name(name)], value) if _is_computed(value, known):
                 known[name] = _expanded(value, known)
                 found = (name, known[name], "", []) if "loss" in name.lower() else found

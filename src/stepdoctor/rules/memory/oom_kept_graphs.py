@@ -91,6 +91,8 @@ def _state_detached(name: str, made: Location, backward: Location) -> list[Inser
     state = next((made.of(n) for n in stores if ast.unparse(n).rpartition(".")[2] == name), None)
     after = backward if made.scope is backward.scope else made
     codes = "$state.detach()", "tuple(part.detach() for part in $state)"
+    if any("LSTM" in line for line in made.source.lines):
+        codes = codes[1], codes[0]
     return [Insert(Code(f"$state = {code}", state=state), after=after) for code in codes]
 
 

@@ -91,7 +91,8 @@ class MetricNotReset(Rule):
                     fix = "reset it before the validation loop, or use another meter"
                     at, name = meter.in_evaluation, meter.name
                     anew = Code(f"{name} = $made", made=at.definition(name))
-                    edits = [Insert(code, before=loop(at)) for code in (f"{name}.reset()", anew)]
+                    has_reset = any("def reset(" in line for line in at.source.lines)
+                    edits = [Insert(f"{name}.reset()" if has_reset else anew, before=loop(at))]
                     yield mixed_with_training(name, at, meter.in_training, fix, edits)
 
     def on_trace(self, trace: Trace) -> RuleOutput:

@@ -30,6 +30,7 @@ the right.
 """
 
 import ast
+import re
 from collections.abc import Sequence
 
 from stepdoctor.analysis.text import LEAST_ROWS, ReadsText
@@ -64,15 +65,19 @@ class PaddingNotMasked(ReadsText, Rule):
             max(0, _run_of(pad, row[::-1]) - 1) + _run_of(pad, row[:-1]) for row in labels
         )
         if total and (share := min(1, padding / total)) >= _NOTICEABLE:
+            at = self.labels_at()
+            codes = (
+                _IGNORING[::-1] if at and re.search(r"copy\(|list\(|\[:\]", at.code) else _IGNORING
+            )
             yield Diagnosis(
                 "warning" if share >= _MUCH else "note",
-                self.labels_at() or self._padded_at(first),
+                at or self._padded_at(first),
                 message=f"{share:.0%} of the labels are padding, and count in the loss",
                 label="keeps the padding as labels",
                 evidence=[f"{count(total, 'label')} were sampled; the padding token is {pad}"],
                 fix=f"set the labels of the padding to {IGNORED}",
                 related=[(self._padded_at(first), "pads the texts")],
-                edits=[Replace(self.labels_at(), _on_padding(code, first)) for code in _IGNORING],
+                edits=[Replace(at, _on_padding(code, first)) for code in codes],
                 step=0,
             )
 
