@@ -15,7 +15,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 
-REGRESSION_LOSSES = ops.group("mse_loss l1_loss smooth_l1_loss huber_loss sub")
+REGRESSION_LOSSES = ops.DISTANCE_LOSSES | {"sub"}
 """With `sub`, a difference that the script squares or takes the size of."""
 
 STALLS = ("saturation", "dead-activation", "zero-gradient", "signal-scale", "update-too-small")

@@ -56,7 +56,7 @@ from stepdoctor.rules.data._summaries import (
     described,
     trained_with,
 )
-from stepdoctor.rules.metric._prediction_edits import operand
+from stepdoctor.rules.written import operand_at
 
 _RANGES = {
     "sigmoid": (0, 1),
@@ -177,6 +177,6 @@ def _not_probabilities(model: ModelData, targets: TargetSample) -> RuleOutput:
             subjects=[*trained_with(model), targets.call],
             edits=[
                 *(converted(all_targets(model), inputs, code) for code in codes),
-                *(Replace(operand(targets.call, 1), code) for code in codes),
+                *(Replace(operand_at(targets.call, 1), code) for code in codes),
             ],
         )

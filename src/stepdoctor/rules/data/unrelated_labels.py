@@ -23,7 +23,8 @@ If each row has another row's label, no model can do better than a constant answ
 
 ## Lookalikes
 
-A relation may exist that these tests can't see, as in parity. A smoke test on random numbers is quiet.
+A relation may exist that these tests can't see, as in parity. A smoke test on random numbers is
+quiet.
 """
 
 from stepdoctor.rules.base import Rule

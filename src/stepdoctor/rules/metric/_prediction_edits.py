@@ -6,13 +6,6 @@ from stepdoctor.editing import Alternative, Code, Replace, SetArgument, part
 from stepdoctor.facts import Location, TracedTensor
 
 
-def operand(call: TracedTensor, place: int) -> Location | None:
-    """The first or the second tensor of `a == b`, `a.eq(b)` or `torch.eq(a, b)`."""
-    at = None if call.by_library else call.location
-    first = part(at, "input")
-    return part(at, int(first == part(at, 0))) if place else first
-
-
 def over_classes(call: TracedTensor) -> list[Alternative]:
     at = call.location
     position = int(part(at, "input") == part(at, 0)) + (call.op == "topk")

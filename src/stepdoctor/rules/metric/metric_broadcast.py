@@ -32,11 +32,9 @@ from stepdoctor.analysis.evaluation import MATCHES, carried_on, first_calls, idl
 from stepdoctor.editing import Replace
 from stepdoctor.facts import Trace, TracedLoss, TracedTensor, graph_of, ops, source_of
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.metric._prediction_edits import operand
+from stepdoctor.rules.written import operand_at
 
-_PAIRINGS = MATCHES | ops.group(
-    "sub mul and logical_and isclose mse_loss l1_loss smooth_l1_loss huber_loss"
-)
+_PAIRINGS = MATCHES | ops.DISTANCE_LOSSES | ops.group("sub mul and logical_and isclose")
 _ON_THE_WAY = ops.COPIES | ops.RESHAPES | ops.group("abs pow square sqrt div mul lt le")
 _TOTALS = ops.group("sum mean count_nonzero norm")
 _LEAVES_TORCH = ops.TO_ARRAY | {"unbind"}
@@ -108,5 +106,5 @@ def _diagnose(call: TracedTensor, prediction: TracedTensor, labels: TracedTensor
         related=[(longer.location, f"has shape {longer.shape}")],
         step=call.step,
         subjects=[call],
-        edits=[Replace(operand(call, int(longer is not call.inputs[0])), code)],
+        edits=[Replace(operand_at(call, int(longer is not call.inputs[0])), code)],
     )

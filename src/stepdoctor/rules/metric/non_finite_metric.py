@@ -32,6 +32,7 @@ from stepdoctor.analysis.wording import location_of, made_at, written_at
 from stepdoctor.facts import NonFinite, NonFiniteLoss, NonFiniteMetric, RunSummary
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.numerics._causes import cause_of, operands_in_words
+from stepdoctor.rules.numerics._guards import repairs_of
 
 _HANDLES_NAN = re.compile(
     r"nan(mean|sum|median|max|min|_to_num)|is_?nan|isfinite|dropna|fillna"
@@ -86,4 +87,5 @@ class NonFiniteMetricRule(Rule):
             related=[(metric.location, "is NaN")],
             step=metric.step,
             subjects=[value],
+            edits=repairs_of(bad),
         )

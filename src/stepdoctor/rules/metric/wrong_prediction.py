@@ -47,9 +47,9 @@ from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.metric._prediction_edits import (
     indices_for_values,
     instead_of_choice,
-    operand,
     over_classes,
 )
+from stepdoctor.rules.written import operand_at
 
 _PROBABILITIES = ops.group("sigmoid softmax")
 _LAST_LAYERS = ops.CONVOLUTIONS | {"linear"}
@@ -132,7 +132,7 @@ class WrongPrediction(Rule):
                 "a probability of 0.5 is a logit of 0",
                 f"the loss takes this layer's output for logits, and {seen}",
                 "compare the logits with 0, or apply a sigmoid first",
-                [Replace(operand(call, 0), "$it.sigmoid()")],
+                [Replace(operand_at(call, 0), "$it.sigmoid()")],
             )
         if scores.op != "sigmoid":
             return None
@@ -143,7 +143,7 @@ class WrongPrediction(Rule):
                 "a sigmoid is always above 0",
                 seen,
                 "compare the probabilities with 0.5",
-                [Replace(operand(call, 1), "0.5")],
+                [Replace(operand_at(call, 1), "0.5")],
             )
         if limit <= _HALF and source_of(scores.inputs[0]).op == "sigmoid":
             return _Fault(
@@ -246,7 +246,7 @@ def _unrounded(
         message = "scores are compared with labels, in place of predicted classes"
         is_one = prediction.numel == labels.numel and scores.op not in ops.SOFTMAXES
         code = f"($it > {_limit_for(scores)}).float()" if is_one else "$it.argmax(1)"
-        edit: Alternative = Replace(operand(call, int(prediction is not call.inputs[0])), code)
+        edit: Alternative = Replace(operand_at(call, int(prediction is not call.inputs[0])), code)
         if is_best_score:
             call, edit = source, indices_for_values(source)
         return _Fault(call, message, "almost never equal", evidence, fix, [edit])
@@ -255,6 +255,6 @@ def _unrounded(
         while not cast.inputs[0].is_float:
             cast = cast.inputs[0]
         message = "probabilities are cast to integers, which rounds them down to 0"
-        edit = Replace(operand(cast, 0), "$it.round()")
+        edit = Replace(operand_at(cast, 0), "$it.round()")
         return _Fault(cast, message, "does not round to the nearest", evidence, fix, [edit])
     return None

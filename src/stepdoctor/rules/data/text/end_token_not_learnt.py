@@ -28,16 +28,11 @@ The end token may pad if the labels are masked by position. Blocks of running te
 token. Answers without one get a note, until a reply runs on.
 """
 
-import ast
-import re
-
 from stepdoctor.analysis.text import LEAST_ROWS, ReadsText, trained
 from stepdoctor.analysis.wording import count, location_of
-from stepdoctor.editing import Alternative, Code, Insert, Replace, part, variable
 from stepdoctor.facts import (
     IGNORED,
     Generation,
-    Location,
     RunSummary,
     Setting,
     TokenBatch,
@@ -47,7 +42,6 @@ from stepdoctor.facts import (
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _MOST = 0.5
-_PADDING = re.compile(r"[<\[]\|?pad\|?[>\]]", re.IGNORECASE)
 
 
 class EndTokenNotLearnt(ReadsText, Rule):
@@ -91,7 +85,6 @@ class EndTokenNotLearnt(ReadsText, Rule):
             step=0,
             subjects=[tokenizer, *trained(summary)],
             setting=Setting("pad_token") if pads else None,
-            edits=_own_padding(chosen, first) if chosen else [],
         )
 
     def _missing(self, first: TokenBatch, rows: list[TokenRow], summary: RunSummary) -> RuleOutput:
@@ -109,10 +102,9 @@ class EndTokenNotLearnt(ReadsText, Rule):
         is_sure = bool(endless) and not any(each.ended for each in self._generations)
         if not (is_sure or has_answers):
             return
-        encoded = location_of(*reversed(self.training_encodings))
         yield Diagnosis(
             "warning" if is_sure else "note",
-            encoded or self.labels_at() or first.location,
+            location_of(*reversed(self.training_encodings)) or self.labels_at() or first.location,
             message="the texts have no end token, so the model never learns to stop",
             label="adds no end token",
             evidence=[
@@ -127,35 +119,7 @@ class EndTokenNotLearnt(ReadsText, Rule):
             step=0,
             subjects=[first.tokenizer, *trained(summary)],
             setting=Setting("end_token"),
-            edits=[
-                Replace(part(encoded, 0), Code(code, tokenizer=part(encoded, "receiver")))
-                for code in (
-                    "$it + $tokenizer.eos_token",
-                    "[text + $tokenizer.eos_token for text in $it]",
-                )
-            ],
         )
-
-
-def _own_padding(chosen: Location, batch: TokenBatch) -> list[Alternative]:
-    """A padding token that the script names; the unknown token; or a new one."""
-    value, tokenizer = part(chosen, "value"), part(part(chosen, "target"), "receiver")
-    texts = (node.value for node in chosen.source.nodes if isinstance(node, ast.Constant))
-    named = [text for text in texts if isinstance(text, str) and _PADDING.fullmatch(text)]
-    model = variable(batch.model.module.ancestry[-1].created_at)
-    added = Code('$tokenizer.add_special_tokens({"pad_token": "<pad>"})', tokenizer=tokenizer)
-    resized = Code(
-        "$model.resize_token_embeddings(len($tokenizer))", tokenizer=tokenizer, model=model
-    )
-    last = max(chosen, *model[-1:], chosen, key=lambda at: at.line)
-    return [
-        *(Replace(value, f'"{text}"') for text in named[:1]),
-        Replace(value, Code("$tokenizer.unk_token", tokenizer=tokenizer)),
-        [
-            Replace(chosen.of(chosen.statement) if chosen.statement else None, added),
-            Insert(resized, after=last),
-        ],
-    ]
 
 
 def _labelled(row: TokenRow) -> list[int]:

@@ -24,7 +24,6 @@ The model is trained on the prompts too, or on them alone, and nothing says so.
 Labels that are a copy of the inputs are quiet, with or without their padding.
 """
 
-from stepdoctor.editing import Replace
 from stepdoctor.facts import IGNORED, LabelsReplaced, Setting
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -43,8 +42,4 @@ class LabelsOverwritten(Rule):
             ],
             fix="use a collator that only pads the labels",
             setting=Setting("collator"),
-            edits=[
-                Replace(replaced.location, f"transformers.DataCollatorForSeq2Seq(${tokenizer})")
-                for tokenizer in ("0", "tokenizer")
-            ],
         )

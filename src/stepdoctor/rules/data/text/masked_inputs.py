@@ -32,7 +32,6 @@ Masks in the input are quiet where the other tokens have labels too.
 
 from stepdoctor.analysis.text import ReadsText, trained
 from stepdoctor.analysis.wording import count
-from stepdoctor.editing import SetArgument
 from stepdoctor.facts import IGNORED, RunSummary, Setting, innermost
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -60,5 +59,4 @@ class MaskedInputs(ReadsText, Rule):
                 step=0,
                 subjects=trained(summary),
                 setting=Setting("masking") if first.collator else None,
-                edits=[SetArgument(innermost(first.collator), "mlm", "False", 1)],
             )

@@ -26,14 +26,9 @@ the library, far from the line that loads them.
 None: it speaks only after a crash.
 """
 
-import ast
-
 from stepdoctor.analysis.wording import location_of
-from stepdoctor.editing import Alternative, Code, Insert, variable
-from stepdoctor.facts import Crash, Location, Setting, TokenizerChanged, TokenizerInfo
+from stepdoctor.facts import Crash, Setting, TokenizerChanged, TokenizerInfo
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-
-_TELL_MODEL = "$model.config.pad_token_id = $tokenizer.pad_token_id"
 
 
 class NoPaddingToken(Rule):
@@ -44,7 +39,6 @@ class NoPaddingToken(Rule):
 
     def on_crash(self, crash: Crash) -> RuleOutput:
         tokenizer = self._tokenizer
-        names = variable(tokenizer.created_at) if tokenizer else ()
         if "tokenizer does not have a padding token" in crash.message:
             yield Diagnosis(
                 "error",
@@ -56,13 +50,9 @@ class NoPaddingToken(Rule):
                 related=[(crash.location, "pads a batch")],
                 subjects=[tokenizer],
                 setting=Setting("missing_pad_token"),
-                edits=[_padding_with(kind, names) for kind in ("eos", "unk") if names],
             )
         elif "batch sizes > 1 if no padding token" in crash.message:
             model = next((v.callers[-1][0] for v in reversed(crash.recent) if v.callers), None)
-            models = variable(model.created_at) if model else ()
-            known = (*models[-1:], *names[-1:], *(tokenizer.pad_set_at[:1] if tokenizer else ()))
-            last = max(known, key=lambda at: at.line, default=None)
             yield Diagnosis(
                 "error",
                 location_of(model, crash),
@@ -73,16 +63,4 @@ class NoPaddingToken(Rule):
                 related=[(crash.location, "fails here")],
                 subjects=[tokenizer, model],
                 setting=Setting("pad_token_id"),
-                edits=[Insert(Code(_TELL_MODEL, model=models, tokenizer=names), after=last)],
             )
-
-
-def _padding_with(kind: str, names: tuple[Location, ...]) -> Alternative:
-    """A classifier that is built on a causal model would be the next to fail."""
-    at = names[-1]
-    changes = [Insert(Code(f"$it.pad_token = $it.{kind}_token", it=names), after=at)]
-    for built in at.nearby(lambda node: isinstance(node, ast.Assign)):
-        if "ForSequenceClassification" in built.text:
-            told = Code(_TELL_MODEL, model=variable(built), tokenizer=names)
-            changes.append(Insert(told, after=built if built.line > at.line else at))
-    return changes

@@ -28,7 +28,6 @@ Padding on the right is quiet in training, and for a model with an encoder.
 import ast
 
 from stepdoctor.analysis.wording import count, location_of
-from stepdoctor.editing import SetArgument
 from stepdoctor.facts import Generation, Setting, innermost
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -58,5 +57,4 @@ class PaddingSide(Rule):
             ],
             subjects=[tokenizer],
             setting=Setting("padding_side", argument, "right" if chosen else None, "left", chosen),
-            edits=[SetArgument(location_of(encoding), "padding_side", '"left"')],
         )

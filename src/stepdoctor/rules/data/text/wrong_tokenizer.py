@@ -31,7 +31,6 @@ Another copy of the same tokenizer is quiet. So is a model that is resized for a
 """
 
 from stepdoctor.analysis.wording import count, location_of
-from stepdoctor.editing import Code, Replace, SetArgument, variable
 from stepdoctor.facts import ForeignTokens, Setting
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -49,10 +48,10 @@ class WrongTokenizer(Rule):
             evidence = f"it lacks {count(tokens.missing, 'added token')} that the text has"
         else:
             return
-        model, at = tokens.model.ancestry[-1], location_of(tokens.tokenizer)
+        model = tokens.model.ancestry[-1]
         yield Diagnosis(
             "warning",
-            at or tokens.location,
+            location_of(tokens.tokenizer, tokens),
             message=f"this is not the tokenizer that {model.name} was trained with",
             label="has another vocabulary",
             evidence=[evidence],
@@ -60,12 +59,4 @@ class WrongTokenizer(Rule):
             related=[(location_of(tokens.own), "its own"), (tokens.location, "runs the model")],
             subjects=[tokens.tokenizer],
             setting=Setting("tokenizer", better=tokens.folder),
-            edits=[
-                SetArgument(at, "pretrained_model_name_or_path", repr(tokens.folder), 0)
-                if tokens.folder and at and "from_pretrained" in at.code
-                else None,
-                Replace(
-                    at, Code("$own", own=variable(tokens.own.created_at) if tokens.own else ())
-                ),
-            ],
         )

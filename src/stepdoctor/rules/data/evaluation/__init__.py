@@ -1,0 +1,1 @@
+"""Rules that compare the data of an evaluation with those of training."""
