@@ -32,6 +32,7 @@ _HEADS = {
     "SequenceClassification": "num_labels|id2label|label",
 }
 """The words by which a script shows each task."""
+_TELL_MODEL = "$model.config.pad_token_id = $tokenizer.pad_token_id"
 _RESIZE = "$model.resize_token_embeddings(len($tokenizer))"
 
 
@@ -82,11 +83,16 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
         case "missing_pad_token":
             made = next((outermost(each.created_at) for each in _tokenizers(problem)), at)
             for token in ("eos_token", "unk_token"):
-                yield Insert(code(f"$tokenizer.pad_token = $tokenizer.{token}"), after=made)
+                padded = Insert(code(f"$tokenizer.pad_token = $tokenizer.{token}"), after=made)
+                # A classifier on a causal model would be the next to fail.
+                for name in assigned(at, r"[\w.]*ForSequenceClassification")[:1]:
+                    told = Code(_TELL_MODEL, model=name, tokenizer=tokenizer)
+                    yield padded, Insert(told, after=later(made, name))
+                yield padded
         case "pad_token_id":
             known_at = (each.pad_set_at[0] for each in _tokenizers(problem) if each.pad_set_at)
             last = later(at, *tokenizer[-1:], *known_at)
-            yield Insert(code("$model.config.pad_token_id = $tokenizer.pad_token_id"), after=last)
+            yield Insert(code(_TELL_MODEL), after=last)
         case "tokenizer" if problem.setting and problem.setting.better:
             yield loading(at, str(problem.setting.better))
 
