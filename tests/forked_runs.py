@@ -48,7 +48,7 @@ class ForkRecorder:
     def __init__(self, folder):
         self.folder, self.purposes = folder, []
 
-    def record(self, side, purpose, **fields):
+    def record(self, side, purpose, seconds=None, **fields):
         self.purposes.append(purpose)
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             outcome = run_forked(side, Plan(folder, **fields))

@@ -1,5 +1,6 @@
 """The `compare` command."""
 
+import re
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ from stepdoctor.findings import Report
 from stepdoctor.render.terminal import Terminal, caveats, places_under, printable, wants_color
 
 _SAME, _DIFFERENT, _TROUBLE = 0, 1, 2
+_DOWNLOAD = re.compile("URLError|ConnectionError|name resolution|unreachable|(?i:offline)")
 _LAST_LINES = 15
 """Of the error output of a side that failed."""
 
@@ -53,6 +55,8 @@ def compare(commands: tuple[str, ...], **given: Any) -> int:
         save(Report(exit_code=outcome.status if outcome else None, unwatched=[str(trouble)]))
         _show_errors(outcome.stderr if outcome else "")
         _say(str(trouble))
+        if outcome and not options.no_sandbox and _DOWNLOAD.search(outcome.stderr):
+            _say("the sandbox has no network. Download first: stepdoctor run --steps 1 SCRIPT")
         return _TROUBLE
 
     save(report := report_of(result, options.settings))

@@ -16,6 +16,8 @@ _JUMP = 20
 """Rounding errors grow gradually. A gap that grows by this factor in one step may be a change."""
 _SAME_WEIGHTS = 1e-3
 """Weights that were saved in a lower precision are still this near."""
+_LARGE = 0.1
+"""Not even bfloat16 rounds so coarsely."""
 _RESULTS = ("weights", "gradients", "buffers", "evaluation")
 
 
@@ -112,6 +114,22 @@ class Alignment:
             and self.differs("settings").any()
             and self.gaps("weights").max() <= _EXACT_ENOUGH
         )
+
+    @property
+    def computes_same_numbers(self) -> bool:
+        """Then the runs should print the same. A part of a batch has a loss of its own."""
+        sizes = [marks["losses"]["size"][1:] for marks in self.marks]
+        is_whole = len(self.a.ranks) == len(self.b.ranks) and bool((sizes[0] == sizes[1]).all())
+        return is_whole and self.gaps("weights").max(initial=0) < ROUNDING
+
+    def largest_gap(self, step: int, names: tuple[str, ...] = _RESULTS) -> float:
+        return max(float(self.gaps(name)[step]) for name in names)
+
+    def is_beyond_rounding(self, step: int) -> bool:
+        """As the marks alone show, for the first step that differs."""
+        sizes = [marks["weights"]["size"][step] for marks in self.marks]
+        names = ("buffers", "evaluation") if self.keeps_weights else _RESULTS
+        return bool(sizes[0] == sizes[1]) and self.largest_gap(step, names) > _LARGE
 
     def later_suspects(self) -> list[int]:
         """After the first difference, the steps at which more than rounding may have begun."""

@@ -1,11 +1,11 @@
 """Runs both sides with marks, and then again in detail around the steps at which they part."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 from pathlib import Path
 from typing import Any, Protocol
 
 from stepdoctor.experiments.compare.alignment import (
-    ROUNDING,
     Alignment,
     guessed_offset,
     is_resumed,
@@ -15,15 +15,22 @@ from stepdoctor.experiments.compare.causes import printed
 from stepdoctor.experiments.compare.causes.cause import Cause, Pair
 from stepdoctor.experiments.compare.causes.change import change_cause, rounding_cause
 from stepdoctor.experiments.compare.causes.repeat import repeat_causes
-from stepdoctor.experiments.compare.causes.resume import Resume
+from stepdoctor.experiments.compare.causes.resume import (
+    early_end_cause,
+    lost_variable,
+    resume_cause,
+)
+from stepdoctor.experiments.compare.causes.resumed import Resumed
 from stepdoctor.experiments.compare.records import MOST_STEPS, Backward, Failure, Forward
 from stepdoctor.experiments.compare.runs import Run
 from stepdoctor.experiments.compare.sides import Side
+from stepdoctor.patching.listening import reason_for
 
 _MOST_SUSPECTS, _MOST_PROOFS = 3, 3
 """Each costs a rerun of both sides."""
-_LARGE = 1e-2
-"""Results so far apart in the step in which they first differ are never rounding."""
+_FIRST_TRY_S = 60
+_SMALL = 1e-4
+"""Two runs of one program that first differ by so little may differ by their kernels."""
 _PINNED = {
     "hash": "PYTHONHASHSEED",
     "torch": "the first state of torch's generator",
@@ -36,11 +43,11 @@ _PINNED = {
 
 
 class Recorder(Protocol):
-    """Runs a side once. `plan` holds fields of `Plan`."""
+    """Runs a side once. `plan` holds fields of `Plan`. It is cut off after `seconds` of steps."""
 
     folder: Path
 
-    def record(self, side: Side, purpose: str, **plan: Any) -> Run: ...
+    def record(self, side: Side, purpose: str, seconds: float = inf, **plan: Any) -> Run: ...
 
 
 class Trouble(Exception):
@@ -61,6 +68,7 @@ class Result:
     printed: tuple[str, str] | None = None
     """The two numbers, if only a printed result differs."""
     unwatched: list[str] = field(default_factory=list)
+    disabled: list[str] = field(default_factory=list)
 
     @property
     def is_different(self) -> bool:
@@ -76,27 +84,47 @@ class Comparison:
         self._is_repeat = a.is_same_as(b)
 
     def run(self) -> Result:
-        a, b = (self._marks(side) for side in self._sides.values())
-        result = Result(alignment := self._align(a, b))
-        if alignment.first is None:
-            self._explain_end(result)
-        elif self._is_repeat:
-            self._explain_repeat(result, alignment.first, *self._sides.values())
-        else:
-            self._explain_change(result, alignment.first)
-        if not result.is_different and alignment.gaps("weights").max(initial=0) < ROUNDING:
-            self._explain_output(result)
+        """A long run is first compared as far as it gets in a minute, as most part early."""
+        first, second = self._sides.values()
+        a, asked = self._marks(first, seconds=_FIRST_TRY_S), self._steps
+        if a.outcome.status is None:
+            self._steps = a.steps
+            if (result := self._compare(a, self._marks(second))).is_different:
+                return result
+            self._steps = asked
+            a = self._marks(first)
+        return self._compare(a, self._marks(second))
+
+    def _compare(self, a: Run, b: Run) -> Result:
+        result = Result(marks := self._align(a, b))
+        try:
+            if marks.first is None:
+                self._explain_end(result)
+            elif self._is_repeat:
+                self._explain_repeat(result, marks.first, self._sides[b.name])
+            else:
+                self._explain_change(result, marks.first)
+            if not result.is_different and marks.computes_same_numbers:
+                self._explain_output(result)
+        except Exception as error:  # The marks still say where the runs part.
+            result.disabled.append(f"the search for the cause: {reason_for(error)}")
+            if marks.first is not None:
+                result.cause, result.step = self._unlocated(marks, None), marks.first
         return result
 
     def _marks(self, side: Side, **plan: Any) -> Run:
-        run = self._recorder.record(side, "recording", **{"steps": self._steps, **plan})
-        if failure := next(run.everywhere(Failure), None):
-            raise Trouble(f"the recording of {side.name} failed: {failure.reason}")
+        run = self._record(side, "recording", **{"steps": self._steps, **plan})
         if not run.steps and run.has_failed:
             status = run.outcome.status
             raise Trouble(f"{side.name} ended with status {status} before its first step", run)
         if not run.steps:
             raise Trouble(f"{side.name} made no step: it called neither backward nor an optimizer")
+        return run
+
+    def _record(self, side: Side, purpose: str, **plan: Any) -> Run:
+        run = self._recorder.record(side, purpose, **plan)
+        if failure := next(run.everywhere(Failure), None):
+            raise Trouble(f"the recording of {side.name} failed: {failure.reason}")
         return run
 
     def _align(self, a: Run, b: Run) -> Alignment:
@@ -116,8 +144,7 @@ class Comparison:
         if offset >= a.steps:
             raise Trouble(
                 f"{b.name} resumes after step {offset:,}, and {a.name} makes only {a.steps:,}"
-                " steps:"
-                " they have none in common"
+                " steps: they have none in common"
             )
         # A fresh start from a checkpoint of weights is a changed program, and no resume.
         is_same_script = len({side.script.program.file for side in self._sides.values()}) == 1
@@ -126,47 +153,43 @@ class Comparison:
         )
 
     def _details(
-        self, alignment: Alignment, step: int, sides: tuple[Side, Side], *, is_synced: bool = False
-    ) -> Alignment:
-        detailed = {0, max(step - 1, 0), step} | alignment.generators_part(step)
-        offset, weights = alignment.offset, str(self._recorder.folder / "weights.pt")
-        plans: list[dict[str, Any]] = [{}, {}]
-        if is_synced and step > 1:
-            plans = [
-                {"save_weights": (step - 1 + offset, weights)},
-                {"load_weights": (step - 1, weights)},
-            ]
-        a, b = (
-            self._recorder.record(
-                side,
-                f"examining step {step + shift:,}",
-                steps=step + shift + 1,
-                detailed=frozenset({0, *(each + shift for each in detailed)}),
-                **plan,
-            )
-            for side, shift, plan in zip(sides, (offset, 0), plans, strict=True)
+        self, marks: Alignment, step: int, *, is_synced: bool = False
+    ) -> tuple[Alignment, Pair]:
+        """Run both sides again. If `is_synced`, `b` takes the weights of `a` before these steps."""
+        detailed = {0, max(step - 1, 0), step} | marks.generators_part(step)
+        weights, runs = str(self._recorder.folder / "weights.pt"), []
+        for run, shift, use in ((marks.a, marks.offset, "save"), (marks.b, 0, "load")):
+            plan: dict[str, Any] = {
+                "steps": step + shift + 1,
+                "detailed": frozenset({0, *(each + shift for each in detailed)}),
+            }
+            if is_synced and step > 1:
+                plan[f"{use}_weights"] = step - 1 + shift, weights
+            purpose = f"examining step {step + shift:,}"
+            runs.append(self._record(self._sides[run.name], purpose, **plan))
+        a, b = runs
+        return replace(marks, a=a, b=b), Pair(a, b, marks.offset, step)
+
+    def _unlocated(self, marks: Alignment, pair: Pair | None) -> Cause:
+        stacks = [each.stack for each in pair.b.all(Backward, pair.step)] if pair else []
+        stacks += [each.stack for each in pair.b.all(Forward, pair.step)] if pair else []
+        rule = "state-not-restored" if marks.is_resume else "changed-operation"
+        return Cause(
+            "varying-value" if marks.is_repeat else rule,
+            pair.b.at([*stacks, ()][0]) if pair else None,
+            "the runs differ here, and no line was found that accounts for it",
+            "the first result that differs",
+            "look at what this step gets from threads, compiled code, extensions or files",
         )
-        for run in (a, b):
-            if failure := next(run.everywhere(Failure), None):
-                raise Trouble(f"the recording of {run.name} failed: {failure.reason}")
-        return Alignment(a, b, offset, alignment.is_repeat, alignment.is_resume)
 
-    def _ordered(self, alignment: Alignment) -> tuple[Side, Side]:
-        return self._sides[alignment.a.name], self._sides[alignment.b.name]
-
-    def _explain_repeat(self, result: Result, step: int, *sides: Side) -> None:
-        first = result.alignment
-        marks = Alignment(first.a, first.b, is_repeat=True)
-        details = self._details(marks, step, (sides[0], sides[-1]))
-        causes = repeat_causes(pair := Pair(details.a, details.b, 0, step))
-        result.step, result.cause = step, self._proven(causes, step, sides[-1])
-        if result.cause is None and _largest_gap(first, step) < _LARGE / 100:
-            result.cause = rounding_cause(pair)
-            result.cause.fix = (
-                "for equal bits, call `torch.use_deterministic_algorithms(True)` and keep the"
-                " number of threads the same"
-            )
-        result.cause = result.cause or _unlocated(pair, "varying-value")
+    def _explain_repeat(self, result: Result, step: int, side: Side) -> None:
+        marks = result.alignment
+        pair = self._details(marks, step)[1]
+        result.step, result.cause = step, self._proven(repeat_causes(pair), step, side)
+        if result.cause is None and marks.largest_gap(step) < _SMALL:
+            fix = "for equal bits, call `torch.use_deterministic_algorithms(True)`"
+            result.cause = replace(rounding_cause(pair), fix=fix)
+        result.cause = result.cause or self._unlocated(marks, pair)
 
     def _proven(self, causes: list[Cause], step: int, side: Side) -> Cause | None:
         """The first cause without which the runs agree, or else the likeliest."""
@@ -194,47 +217,47 @@ class Comparison:
         marks = result.alignment
         suspects = [first, *marks.later_suspects()]
         for step in suspects[:_MOST_SUSPECTS]:
-            details = self._details(marks, step, self._ordered(marks), is_synced=step > first)
-            if step == first and self._explain_chance(result, details, step):
+            details, pair = self._details(marks, step, is_synced=step > first)
+            # Each side beside its own second run.
+            repeats = [
+                Alignment(marks.b, details.b, is_repeat=True),
+                Alignment(marks.a, details.a, is_repeat=True),
+            ]
+            if step == first and self._explain_chance(result, repeats):
+                result.step = step
                 return
-            pair = Pair(details.a, details.b, marks.offset, step)
-            cause = Resume(pair).cause(marks.differing(step)) if marks.is_resume else None
-            steps = list(range(max(step - 1, 0), step + 1))
-            cause = cause or change_cause(pair, steps, keeps_weights=marks.keeps_weights)
-            if not cause and step == first and _is_certain(marks, step):
-                cause = _unlocated(
-                    pair, "state-not-restored" if marks.is_resume else "changed-operation"
-                )
+            # Kernels that do not repeat their bits leave no checkpoint that does.
+            is_noise = repeats[1].first is not None and marks.largest_gap(step) < _SMALL
+            cause = (
+                resume_cause(pair, marks.differing(step))
+                if marks.is_resume and not is_noise
+                else None
+            )
+            cause = cause or change_cause(pair, keeps_weights=marks.keeps_weights)
+            if not cause and step == first and marks.is_beyond_rounding(step):
+                cause = self._unlocated(marks, pair)
+            if cause or step == first:
+                result.cause, result.step = cause or rounding_cause(pair), step
             if cause:
-                result.cause, result.step = cause, step
                 return
-            if step == first:
-                result.cause, result.step = rounding_cause(pair), step
-        if len(suspects) > _MOST_SUSPECTS:
-            step = suspects[_MOST_SUSPECTS] + marks.offset
+        for step in suspects[_MOST_SUSPECTS:][:1]:
             result.unwatched.append(
-                f"whether the gap that opens from step {step:,} on is rounding too"
+                f"whether what differs from step {step + marks.offset:,} on is rounding too"
             )
 
-    def _explain_chance(self, result: Result, details: Alignment, step: int) -> bool:
+    def _explain_chance(self, result: Result, repeats: list[Alignment]) -> bool:
         """A side that does not repeat itself differs from any other run for that reason."""
-        marks = result.alignment
-        for earlier, again in ((marks.b, details.b), (marks.a, details.a)):
-            own = Alignment(earlier, again, is_repeat=True)
-            if (
-                own.first is not None
-                and own.first < again.steps
-                and _largest_gap(own, own.first) > _LARGE / 100
-            ):
-                side = self._sides[earlier.name]
-                inner = Result(own)
-                self._explain_repeat(inner, own.first, side)
-                if inner.cause and inner.cause.rule != "rounding-difference" and inner.cause.pin:
-                    inner.cause.evidence.insert(
-                        0, f"{side.name} differs even from a second run of itself"
-                    )
-                    result.cause, result.step = inner.cause, step
-                    return True
+        for own in repeats:
+            if own.first is None or own.largest_gap(own.first) < _SMALL:
+                continue
+            self._explain_repeat(inner := Result(own), own.first, self._sides[own.a.name])
+            if inner.cause and inner.cause.is_chance:
+                evidence = [
+                    f"{own.a.name} differs even from a second run of itself",
+                    *inner.cause.evidence,
+                ]
+                result.cause = replace(inner.cause, evidence=evidence)
+                return True
         return False
 
     def _explain_output(self, result: Result) -> None:
@@ -242,19 +265,19 @@ class Comparison:
         marks = result.alignment
         if (first := printed.first_mismatch(marks.a, marks.b, marks.offset)) is None:
             return
-        details = self._details(marks, step := first.mine.step, self._ordered(marks))
-        pair = Pair(details.a, details.b, marks.offset, step)
-        found = printed.first_mismatch(details.a, details.b, marks.offset)
+        pair = self._details(marks, step := first.mine.step)[1]
+        found = printed.first_mismatch(pair.a, pair.b, marks.offset)
         # A number that changes from run to run of two different programs is some measurement.
         if found is None or (found.numbers != first.numbers and not marks.is_repeat):
             return
         if (lines := printed.sources(pair, found)) is None:
             return
+        printing = printed.printing_lines(pair, found)
         if marks.is_repeat:
-            causes = repeat_causes(pair, printed.printing_lines(pair, found))
-            cause = next((each for each in causes if each.rule == "unseeded-draw"), None)
+            causes = repeat_causes(pair, printing)
+            cause = next((each for each in causes if each.is_chance and each.pin != "clock"), None)
         elif marks.is_resume:
-            cause = Resume(pair).variable(printed.printing_lines(pair, found))
+            cause = lost_variable(Resumed(pair), printing)
         else:
             cause = printed.metric_cause(pair, found, lines)
         if cause:
@@ -266,33 +289,8 @@ class Comparison:
         has_ended = marks.a.has_ended and marks.b.has_ended
         if marks.end_together or not has_ended or not (marks.is_resume or marks.is_repeat):
             return
-        details = self._details(marks, marks.steps, self._ordered(marks))
-        pair, result.step = Pair(details.a, details.b, marks.offset, marks.steps), marks.steps
+        pair, result.step = self._details(marks, marks.steps)[1], marks.steps
         if marks.is_resume:
-            result.cause = Resume(pair).early_end()
+            result.cause = early_end_cause(pair)
         else:
-            result.cause = next(iter(repeat_causes(pair)), _unlocated(pair, "varying-value"))
-
-
-def _largest_gap(marks: Alignment, step: int) -> float:
-    names = ("weights", "gradients", "buffers", "evaluation")
-    return max(float(marks.gaps(name)[step]) for name in names)
-
-
-def _is_certain(marks: Alignment, step: int) -> bool:
-    """The marks alone show more than rounding."""
-    if marks.keeps_weights:
-        return max(marks.gaps(name)[step] for name in ("buffers", "evaluation")) > _LARGE
-    sizes = [each["weights"]["size"][step] for each in marks.marks]
-    return sizes[0] == sizes[1] and _largest_gap(marks, step) > 10 * _LARGE
-
-
-def _unlocated(pair: Pair, rule: str) -> Cause:
-    calls = [*pair.b.all(Backward, pair.step), *pair.b.all(Forward, pair.step)]
-    return Cause(
-        rule,
-        pair.b.at(calls[0].stack) if calls else None,
-        "the runs differ here, for a reason that lies outside the recorded lines",
-        "the first result that differs",
-        "look at what this step gets from threads, compiled code, extensions or files",
-    )
+            result.cause = next(iter(repeat_causes(pair)), None) or self._unlocated(marks, pair)

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -25,20 +26,24 @@ class SandboxRecorder:
         self._sandbox, self._gpu, self._say = sandbox, gpu, say
         self.folder = sandbox.folder
 
-    def record(self, side: Side, purpose: str, **fields: Any) -> Run:
+    def record(self, side: Side, purpose: str, seconds: float = inf, **fields: Any) -> Run:
         self._say(f"{side.name}: {side.text} ({purpose})")
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             plan = Plan(folder, side.script.program.file, self._gpu, **fields)
-            due = time.monotonic() + _PROGRESS_S
+            due, end = time.monotonic() + _PROGRESS_S, inf
 
-            def show_progress() -> None:
-                nonlocal due
-                if time.monotonic() > due:
-                    due += _PROGRESS_S
-                    sizes = (file.stat().st_size for file in Path(folder).glob("*.marks"))
-                    self._say(f"{side.name}: at step {max(sizes, default=0) // MARK.size:,}")
+            def is_time_up() -> bool:
+                nonlocal due, end
+                if (now := time.monotonic()) < due:
+                    return False
+                due += _PROGRESS_S
+                sizes = (file.stat().st_size for file in Path(folder).glob("*.marks"))
+                if steps := max(sizes, default=0) // MARK.size:
+                    self._say(f"{side.name}: at step {steps:,}")
+                    end = min(end, now + seconds)
+                return now > end
 
-            outcome = self._sandbox.run(side.argv, env=environment(side, plan), poll=show_progress)
+            outcome = self._sandbox.run(side.argv, env=environment(side, plan), poll=is_time_up)
             return Run(side.name, Path(folder), outcome)
 
 

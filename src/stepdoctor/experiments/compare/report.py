@@ -28,8 +28,10 @@ def report_of(result: Result, settings: Settings) -> Report:
     marks = result.alignment
     last = next((run for run in (marks.a, marks.b) if run.has_failed), marks.b)
     report = Report(steps=marks.steps, exit_code=None if last.was_halted else last.outcome.status)
-    for text in (*result.unwatched, *_uncompared(marks)):
+    for text in (*result.unwatched, *([] if result.is_different else _uncompared(marks))):
         report.note_unwatched("uncompared", text)
+    for text in result.disabled:
+        report.note_disabled(text)
     cause = result.cause
     is_silenced = cause and cause.location and cause.location.ignores(cause.rule)
     if cause and cause.rule not in settings.ignore and not is_silenced:
@@ -44,11 +46,7 @@ def report_of(result: Result, settings: Settings) -> Report:
 
 def _uncompared(marks: Alignment) -> list[str]:
     sizes = [each["evaluation"]["size"][int(marks.is_resume) :] for each in marks.marks]
-    if (
-        marks.is_repeat
-        or (marks.first is not None and marks.first == 0)
-        or (sizes[0] == sizes[1]).all()
-    ):
+    if marks.is_repeat or (sizes[0] == sizes[1]).all():
         return []
     return ["evaluation, where the runs evaluate different amounts between two steps"]
 
@@ -58,7 +56,8 @@ def _finding(result: Result, cause: Cause, folder: str) -> Finding:
         file = os.path.abspath(location.file) if os.path.isfile(location.file) else location.file
         return file.removeprefix(os.path.join(folder, ""))
 
-    at, related = cause.location, {}
+    at = cause.location
+    related: dict[object, Related] = {}
     for other, label in cause.related:
         if other and not (at and (at.file, at.line) == (other.file, other.line)):
             mark = Related(path(other), other.line, label, other.text, other.span)
@@ -128,9 +127,9 @@ def summary(result: Result) -> list[str]:
             )
         elif steps > marks.steps and not run.was_halted:
             lines.append(f"{run.name} goes on for {counted(steps - marks.steps, 'more step')}")
-    steps = counted(marks.steps, "step")
+    compared = counted(marks.steps, "step")
     if result.cause and result.is_different:
-        verdict = f"the runs differ from step {_step(result):,} on ({steps} compared)"
+        verdict = f"the runs differ from step {_step(result):,} on ({compared} compared)"
         return [*lines, f"{verdict}. More: stepdoctor explain {result.cause.rule}"]
     how = "up to rounding" if result.cause else "bit for bit"
-    return [*lines, f"the runs are the same for {steps}, {how}"]
+    return [*lines, f"the runs are the same for {compared}, {how}"]

@@ -1,6 +1,7 @@
 """What one run recorded, read back from its files."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,7 @@ from stepdoctor.experiments.compare.records import (
     AnyRecord,
     Halt,
     Line,
+    Operation,
     Process,
     Record,
     Site,
@@ -84,7 +86,7 @@ class Run(ProcessLog):
 
     @property
     def was_halted(self) -> bool:
-        return bool(self.all(Halt))
+        return bool(self.all(Halt)) or self.outcome.status is None
 
     @property
     def has_failed(self) -> bool:
@@ -117,6 +119,21 @@ class Run(ProcessLog):
             self._statements[key] = node, ast.unparse(node).partition("\n")[0] if node else ""
         return self._statements[key]
 
+    def before(self, record: Record) -> list[Record]:
+        return self.records[: self.records.index(record)]
+
+    def lines_with(self, pattern: str) -> list[Line]:
+        return [line for line in self.lines if re.search(pattern, self.text(line.stack[0]))]
+
+    def line_of(self, call: Operation) -> int | None:
+        """The execution of the statement in which a call was made. It is logged after the call."""
+        first = sum(isinstance(record, Line) for record in self.before(call))
+        order = (*range(first, len(self.lines)), *range(first - 1, -1, -1))
+        return next(
+            (i for i in order if covers(self.lines[i], call.stack) and not self.lines[i].is_call),
+            None,
+        )
+
     @cached_property
     def texts(self) -> set[str]:
         """The statements that it ran."""
@@ -131,6 +148,12 @@ class Run(ProcessLog):
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(callee)
         ]
         return max(found, key=lambda location: location.line, default=None)
+
+
+def covers(line: Line, stack: Stack) -> bool:
+    """Whether the innermost call of the stack is part of this statement."""
+    own = line.stack[0]
+    return bool(stack) and stack[0].file == own.file and own.line <= stack[0].line <= own.end_line
 
 
 def _read(stem: Path) -> ProcessLog:

@@ -1,12 +1,13 @@
 """The cause of a difference, and what all searches for one work on."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from stepdoctor.experiments.compare.alignment import ROUNDING
-from stepdoctor.experiments.compare.records import Line, Operation, Stack
+from stepdoctor.experiments.compare.records import Call, Operation, Stack
 from stepdoctor.experiments.compare.runs import Run
 from stepdoctor.facts import Location
 
@@ -17,6 +18,10 @@ GENERATOR_NAMES = {
 }
 SEEDING = re.compile(r"seed\w*\(|set_?(rng_)?state\w*\(")
 """A statement that sets a generator, whatever state it had."""
+ITERATING = re.compile(r"for |.*\bnext\(")
+FROM_COMMAND_LINE = re.compile(r"parse_\w*args|argv|environ")
+"""A statement that reads what the user has told the two runs, which may differ on purpose."""
+_UNIMPORTANT = {"foreach", "error_if_nonfinite", "set_to_none", "verbose"}
 _COARSE = {"bfloat16": 3e-2, "float16": 4e-3}
 """What rounding is in these types: four times the spacing of their numbers."""
 
@@ -36,6 +41,8 @@ class Cause:
     """If not the one whose mark differed."""
     pin: str = ""
     """The source of chance that would make the runs agree, if this is the cause."""
+    is_chance: bool = False
+    """It is a known source of values that change from run to run."""
 
 
 @dataclass
@@ -61,6 +68,14 @@ class Pair:
         own = (site for site in stack if self.b.text(site) in self._own_texts)
         return next(map(self.b.location, own), None)
 
+    def first_own(self, stacks: Iterable[Stack]) -> Location | None:
+        return next(filter(None, map(self.own_frame, stacks)), None)
+
+    def only_in_a(self, stack: Stack, beside: Location | None) -> Location | None:
+        """A line of `a` in the same file as this one of `b`, in a branch that `b` does not take."""
+        own = Pair(self.b, self.a, 0, 0).own_frame(stack)
+        return own if own and beside and own.file == beside.file else None
+
     def place(self, stack: Stack) -> Location | None:
         return self.own_frame(stack) or self.b.at(stack)
 
@@ -73,10 +88,19 @@ def _tolerance(run: Run) -> float:
     return max(_COARSE.get(kind, ROUNDING) for kind in kinds | {""})
 
 
-def covers(line: Line, stack: Stack) -> bool:
-    """Whether the innermost call of the stack is part of this statement."""
-    own = line.stack[0]
-    return bool(stack) and stack[0].file == own.file and own.line <= stack[0].line <= own.end_line
+def changed_argument(theirs: Call, mine: Call) -> tuple[str, str] | None:
+    for name, value in mine.arguments.items():
+        other = theirs.arguments.get(name, value)
+        if name not in _UNIMPORTANT and differ(value, other):
+            return f"`{name}={other}`", f"`{name}={value}`"
+    return None
+
+
+def differ(one: str, other: str) -> bool:
+    try:
+        return not math.isclose(float(one), float(other), rel_tol=1e-6)
+    except ValueError:
+        return one != other
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:

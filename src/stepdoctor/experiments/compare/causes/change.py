@@ -2,14 +2,16 @@
 
 from stepdoctor.experiments.compare.causes.cause import Cause, Pair
 from stepdoctor.experiments.compare.causes.forward import forward_cause
+from stepdoctor.experiments.compare.causes.gradients import (
+    clipping_cause,
+    graph_cause,
+    stale_gradient_cause,
+)
 from stepdoctor.experiments.compare.causes.graph import Walk, changed_arguments
 from stepdoctor.experiments.compare.causes.split import parts, split_cause
 from stepdoctor.experiments.compare.causes.updates import (
     gradient_gap,
-    gradient_work_cause,
-    graph_cause,
     parameters_cause,
-    stale_gradient_cause,
     update_cause,
 )
 from stepdoctor.experiments.compare.records import (
@@ -25,8 +27,9 @@ _SMALL = 1e-3
 """A changed number whose effect is larger than this would have shown in the results."""
 
 
-def change_cause(pair: Pair, steps: list[int], *, keeps_weights: bool) -> Cause | None:
-    for step in steps:
+def change_cause(pair: Pair, *, keeps_weights: bool) -> Cause | None:
+    """Weights that differ at the start of a step were made in the one before it."""
+    for step in range(max(pair.step - 1, 0), pair.step + 1):
         cause = _evaluation_cause(pair, step) or _statistics_cause(pair, step)
         if cause := cause or (None if keeps_weights else _training_cause(pair, step)):
             cause.step = step if cause.step is None else cause.step
@@ -54,7 +57,7 @@ def _training_cause(pair: Pair, step: int) -> Cause | None:
             return cause
     cause = stale_gradient_cause(pair, step)
     cause = cause or next(filter(None, (graph_cause(pair, *each) for each in losses)), None)
-    cause = cause or parameters_cause(pair, theirs, mine) or gradient_work_cause(pair, step)
+    cause = cause or parameters_cause(pair, theirs, mine) or clipping_cause(pair, step)
     # A loss is a mean, in which a real change of the outputs may nearly cancel.
     cause = cause or _outputs_cause(pair, step, is_evaluation=False)
     cause = cause or forward_cause(
@@ -178,8 +181,8 @@ def rounding_cause(pair: Pair) -> Cause:
     a, b, walk = pair.a.name, pair.b.name, Walk(pair, 0)
     found = [walk.departure(theirs.loss, mine.loss) for theirs, mine in _losses(pair)]
     first = next((each for each in found if each and each.mine), None)
-    updates, backwards = pair.b.all(Update), pair.b.all(Backward, pair.step)
-    stack = next((each.stack for each in (*backwards, *updates)), ())
+    stacks = [each.stack for each in pair.b.all(Backward, pair.step)]
+    stack = [*stacks, *(each.stack for each in pair.b.all(Update)), ()][0]
     message, related = "the runs differ by rounding only", []
     if parts(pair.a, pair.step + pair.offset) != parts(pair.b, pair.step):
         message += ": they add up the batch in other parts"

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stepdoctor.experiments.compare.causes.cause import SEEDING, Pair, covers
+from stepdoctor.experiments.compare.causes.cause import SEEDING, Pair
 from stepdoctor.experiments.compare.records import Backward, Forward, Line, Update
-from stepdoctor.experiments.compare.runs import ProcessLog, Run
+from stepdoctor.experiments.compare.runs import ProcessLog, Run, covers
 
 
 class History:

@@ -1,8 +1,10 @@
 """Walks back from a tensor that differs to the operation that made it differ."""
 
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
+from operator import attrgetter
 
 from stepdoctor.experiments.compare.causes.cause import Pair
 from stepdoctor.experiments.compare.records import Operation, Summary
@@ -13,6 +15,9 @@ _REARRANGING = group(
     "view reshape transpose t T mT permute flatten unflatten contiguous squeeze unsqueeze expand"
     " view_as reshape_as movedim swapaxes clone detach data to float chunk split unbind"
 )
+_NORM_SLACK = 4
+"""Tensors whose projections match have norms within so many times the tolerance."""
+_norm = attrgetter("totals.norm")
 _PLAIN = group("mean sub rsub square")
 
 
@@ -30,10 +35,22 @@ class Graph:
                     self._makers[output.key].append(index)
             for each in (*operation.inputs, *operation.outputs):
                 self._by_layout[each.layout][each.digest] = each
+        self._by_norm = sorted(
+            (e for alike in self._by_layout.values() for e in alike.values()), key=_norm
+        )
+        self._is_near: dict[object, bool] = {}
 
     def has(self, tensor: Summary) -> bool:
         alike = self._by_layout.get(tensor.layout, {})
-        return tensor.digest in alike or any(self.match(tensor, other) for other in alike.values())
+        if tensor.digest not in alike and tensor.key not in self._is_near:
+            norm, width = tensor.totals.norm, _NORM_SLACK * self._tolerance
+            first, last = (
+                bisect(self._by_norm, norm * (1 + w), key=_norm) for w in (-width, width)
+            )
+            self._is_near[tensor.key] = any(
+                self.match(tensor, e) for e in self._by_norm[first:last]
+            )
+        return tensor.digest in alike or self._is_near[tensor.key]
 
     def match(self, one: Summary, other: Summary) -> bool:
         return one.key == other.key or (self._tolerance > 0 and one.gap(other) < self._tolerance)
@@ -82,18 +99,18 @@ class Walk:
     def departure(self, theirs: Summary, mine: Summary) -> Departure | None:
         in_a = self._unshared(self.a, theirs, len(self.a.operations))
         in_b = self._unshared(self.b, mine, len(self.b.operations))
-        return self._among(in_a, in_b, None, None) if in_a or in_b else None
+        return self._among(in_a, in_b, None, mine) if in_a or in_b else None
 
     def _among(
-        self, in_a: list[int], in_b: list[int], user: int | None, given: Summary | None
+        self, in_a: list[int], in_b: list[int], user: int | None, given: Summary
     ) -> Departure:
         operations, used = self.b.operations, None if user is None else self.b.operations[user]
         first_in_a = self.a.operations[_first(self.a, self.b, in_a)] if in_a else None
         if not in_b:
             if first_in_a and (idle := self._told_otherwise(first_in_a, self.b)):
                 return Departure(idle, first_in_a, used)
-            source = None if given is None or user is None else self.b.maker(given, user)
-            return Departure(None, first_in_a, used, None if source is None else operations[source])
+            maker = self.b.maker(given, len(operations) if user is None else user)
+            return Departure(None, first_in_a, used, None if maker is None else operations[maker])
         if found := self._with_other_arguments(in_a, in_b):
             return found
         index = _first(self.b, self.a, in_b)
@@ -165,6 +182,11 @@ class Walk:
                 if self.same_inputs(theirs, mine) and changed_arguments(theirs, mine):
                     return Departure(mine, theirs)
         return None
+
+    def has_outside_input(self, mine: Operation) -> bool:
+        """One that `a` lacks and no operation made, such as a batch from a worker."""
+        end = len(self.b.operations)
+        return any(not self.a.has(e) and self.b.maker(e, end) is None for e in mine.inputs)
 
     def same_inputs(self, theirs: Operation, mine: Operation) -> bool:
         is_as_long = len(theirs.inputs) == len(mine.inputs)

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 
-from stepdoctor.experiments.compare.causes.cause import Cause, Pair, covers
+from stepdoctor.experiments.compare.causes.cause import Cause, Pair
 from stepdoctor.experiments.compare.causes.flow import History
 from stepdoctor.experiments.compare.records import Printed
-from stepdoctor.experiments.compare.runs import Run
+from stepdoctor.experiments.compare.runs import Run, covers
 
 _OTHER_RESULT = Decimal("1e-3")
 """Relative. Rounding in the sums behind a metric stays well below this."""

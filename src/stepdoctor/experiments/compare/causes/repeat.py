@@ -114,26 +114,25 @@ def repeat_causes(pair: Pair, printing: list[int] | None = None) -> list[Cause]:
             i for i in flow.others if "return" in flow.lines[i].writes
         ]
         if printing is not None:
-            return [_cause(flow, root)[0] for root in flow.roots(printing)]
+            return [_cause(flow, root) for root in flow.roots(printing)]
         reached = flow.roots(starts)
         # A value may decide a result by choosing a branch, which leaves no trail of values.
         others = flow.roots(filter(flow.differing_writes, flow.others))
         for root in [*reached, *(root for root in others if root not in reached)]:
             if not flow.differing_writes(root.index):
                 continue
-            cause, is_known = _cause(flow, root)
+            cause = _cause(flow, root)
             if root in reached:
-                ranked.append((min(order, 1) if is_known else 3, cause))
-            elif is_known:
+                ranked.append((min(order, 1) if cause.is_chance else 3, cause))
+            elif cause.is_chance:
                 ranked.append((2 if cause.rule == _UNSEEDED else 4, cause))
     return [cause for _, cause in sorted(ranked, key=lambda each: each[0])]
 
 
-def _cause(flow: Flow, root: Root) -> tuple[Cause, bool]:
-    """Also whether the source is known."""
+def _cause(flow: Flow, root: Root) -> Cause:
     line, written = flow.lines[root.index], flow.differing_writes(root.index)
     if drawn := [name for name in root.stale if name in GENERATOR_NAMES]:
-        return _unseeded(flow, root.index, drawn[0]), True
+        return replace(_unseeded(flow, root.index, drawn[0]), is_chance=True)
     values = [flow.run.value(line.writes.get(name)) for name in written]
     source = next((s for s in _SOURCES if re.search(s.calls, flow.text(root.index))), _UNKNOWN)
     inner = [flow.run.value(part) for value in values for part in value.parts.values()]
@@ -146,7 +145,7 @@ def _cause(flow: Flow, root: Root) -> tuple[Cause, bool]:
         cause.evidence.append(f"{name} is the first value that differs between the runs")
     if source is _SET and any(value.kind == "set" for value in values):
         cause = _at_iteration(flow, root.index, cause)
-    return cause, source is not _UNKNOWN
+    return replace(cause, is_chance=source is not _UNKNOWN)
 
 
 def _at_iteration(flow: Flow, made: int, cause: Cause) -> Cause:

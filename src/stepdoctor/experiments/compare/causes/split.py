@@ -4,22 +4,10 @@ import math
 from collections import Counter
 
 from stepdoctor.experiments.compare.causes.cause import Cause, Pair
-from stepdoctor.experiments.compare.causes.forward import line_of
+from stepdoctor.experiments.compare.causes.gradients import clipping_cause, stale_gradient_cause
 from stepdoctor.experiments.compare.causes.graph import Graph
-from stepdoctor.experiments.compare.causes.updates import (
-    gradient_totals,
-    gradient_work_cause,
-    matched,
-    stale_gradient_cause,
-)
-from stepdoctor.experiments.compare.records import (
-    Backward,
-    Call,
-    Forward,
-    Operation,
-    Stack,
-    Update,
-)
+from stepdoctor.experiments.compare.causes.updates import gradient_totals, matched
+from stepdoctor.experiments.compare.records import Backward, Call, Forward, Operation, Stack, Update
 from stepdoctor.experiments.compare.runs import Run
 
 _PROPORTIONAL = 1e-3
@@ -32,7 +20,7 @@ def parts(run: Run, step: int) -> int:
 def split_cause(pair: Pair, step: int) -> Cause | None:
     cause = _rows_cause(pair, step) or stale_gradient_cause(pair, step)
     cause = cause or _unshared_cause(pair, step) or _operation_cause(pair, step)
-    clipped = gradient_work_cause(pair, step)
+    clipped = clipping_cause(pair, step)
     cause = cause or _scale_cause(pair, step, is_clipped=bool(clipped)) or clipped
     cause = cause or _loss_cause(pair, step)
     if cause and len(pair.a.ranks) != len(pair.b.ranks):
@@ -133,7 +121,7 @@ def _operation_cause(pair: Pair, step: int) -> Cause | None:
             elif "norm" in operation.name:
                 fix = "use `SyncBatchNorm` across processes, or a layer such as `GroupNorm`"
             stack = operation.built or operation.stack
-            if line_of(pair.b, operation) is not None and pair.own_frame(stack):
+            if pair.own_frame(stack) and not operation.is_random and "norm" not in operation.name:
                 message = f"{name} gives another result in {pair.b.name}, over the same rows"
             return Cause(
                 "changed-operation", pair.place(stack), message, "the first that differs", fix
@@ -178,7 +166,7 @@ def _scale_cause(pair: Pair, step: int, *, is_clipped: bool) -> Cause | None:
         fix = "average the gradients over the ranks exactly once; DDP does that already"
     return Cause(
         "changed-update",
-        next(filter(None, map(pair.own_frame, stacks)), None) or pair.b.at(stacks[0]),
+        pair.first_own(stacks) or pair.b.at(stacks[0]),
         f"the gradients of {b} are {ratio:.4g} times those of {a}, over the same rows",
         "the scale of the loss",
         fix,

@@ -37,7 +37,7 @@ from stepdoctor.patching import Patches
 from stepdoctor.patching.modes import hide_modes, insert_mode, remove_mode
 from stepdoctor.patching.wrappers import transparent
 from stepdoctor.torch_compat.dispatch import no_modes
-from stepdoctor.torch_compat.tensors import dense, optimizer_parameters
+from stepdoctor.torch_compat.tensors import dense, local_shard, optimizer_parameters
 
 _METHODS = "zero_grad step train load_state_dict unscale_ update set_epoch no_sync"
 _FUNCTIONS = "clip_grad_norm_ clip_grad_value_ all_reduce"
@@ -114,7 +114,7 @@ class DetailRecorder(StepRecorder):
         super().after_forward(inputs, outputs, is_evaluation)
         if self.log.is_detailed:
             first = dense(inputs[0]) if inputs and not inputs[0].requires_grad else None
-            rows = [] if first is None or not first.ndim else first[:_MOST_ROWS].cpu()
+            rows = () if first is None or not first.ndim else first[:_MOST_ROWS].cpu().unbind()
             summaries = map(self._summaries.of_each, (inputs, outputs))
             call = self.log.step, self.log.stack(), is_evaluation, next(summaries), next(summaries)
             self.log.write(Forward(*call, [digest_of(row) for row in rows]))
@@ -150,7 +150,9 @@ class DetailRecorder(StepRecorder):
             }
             parameters = []
             for parameter, before, settings, state in earlier:
-                old, change = self._summaries.of_each([before, dense(parameter) - before])
+                old, change = self._summaries.of_each(
+                    [before, local_shard(parameter).detach() - before]
+                )
                 gradient = None if parameter.grad is None else self._summaries.of(parameter.grad)
                 name = names.get(id(parameter), "")
                 parameters.append(Parameter(name, settings, state, old, gradient, change))

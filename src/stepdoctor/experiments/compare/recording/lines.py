@@ -14,7 +14,7 @@ from stepdoctor.experiments.compare.recording.values import Values, attributes, 
 from stepdoctor.experiments.compare.records import Line, Site, Stack
 from stepdoctor.facts.location import Source
 from stepdoctor.patching import Patches
-from stepdoctor.patching.frames import is_users
+from stepdoctor.patching.frames import is_own, is_users
 
 _FIRST_EXECUTIONS, _DETAILED_EXECUTIONS = 6, 130
 """Of each statement: in the whole run, and in a detailed step, where it may serve a whole batch."""
@@ -79,7 +79,7 @@ class LineRecorder:
             if code.co_name in self.library_calls:
                 self.log.run(self.library_calls[code.co_name], frame)
             return None
-        if self.log.is_busy or code.co_name in _COMPREHENSIONS or code.co_name[0:5] == "<step":
+        if self.log.is_busy or code.co_name in _COMPREHENSIONS or is_own(code):
             return None
         self._run(self._enter, frame)
         return self._on_event
@@ -220,5 +220,5 @@ def _statement(file: str, node: ast.stmt) -> _Statement:
     # The variables of a comprehension are its own, whatever else has their names.
     loops = (each.target for each in pending if isinstance(each, ast.comprehension))
     own = {name.id for target in loops for name in ast.walk(target) if isinstance(name, ast.Name)}
-    paths = [[path for path in kind if path.split(".")[0] not in own] for kind in (loaded, stored)]
-    return _Statement(Site(file, node.lineno, end), *paths)
+    reads, writes = ([p for p in kind if p.split(".")[0] not in own] for kind in (loaded, stored))
+    return _Statement(Site(file, node.lineno, end), reads, writes)

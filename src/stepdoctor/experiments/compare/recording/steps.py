@@ -1,10 +1,9 @@
 """Writes one mark for each step: cheap digests and sums of what the step read and computed."""
 
 import os
-import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -58,6 +57,8 @@ class StepRecorder:
         self._last_step = log.plan.steps
         self._counted_from = log.plan.counted_from
         self._pid = os.getpid()
+        self._trained: list[Tensor] = []
+        """The parameters of the last step."""
         self._begin_step()
 
     def _begin_step(self) -> None:
@@ -157,7 +158,7 @@ class StepRecorder:
                 }
             modules = modules_of(module)
             known = self.models[id(module)] = ref(module), bool(parameters_of(modules))
-            if type(module).__hash__ and (buffers := buffer_dicts(modules)):
+            if isinstance(module, Hashable) and (buffers := buffer_dicts(modules)):
                 self._buffers[module] = [each for each in buffers if type(each) is dict]
         if known[1]:
             outputs = tensors_in(result)
@@ -188,8 +189,9 @@ class StepRecorder:
 
     def after_backward(self, losses: list[Tensor]) -> None:
         if self._is_updated_by_hand():
-            self._weights.add(self.parameters())
-            self._gradients.add(gradients_of(self.parameters()))
+            self._trained = self.parameters()
+            self._weights.add(self._trained)
+            self._gradients.add(gradients_of(self._trained))
             self.end_step()
 
     def _is_updated_by_hand(self) -> bool:
@@ -212,7 +214,8 @@ class StepRecorder:
             if self._primary and not is_new and self._updates_by_others < _IDLE_UPDATES:
                 return
             self._primary = ref(optimizer)
-        self._weights = Sums().add(self.parameters())
+        self._trained = self.parameters()
+        self._weights = Sums().add(self._trained)
         if not has_closure:
             self._read_gradients(optimizer)
 
@@ -243,7 +246,6 @@ class StepRecorder:
         if weights == self._counted_from:
             self._counted_from, self._last_step = None, self.log.step + self.log.plan.steps
         self._updates_by_others = self._optimizers_at_step = 0
-        self._final_weights = self.parameters()
         self.log.next_step()
         if self._counted_from is None and self.log.step >= self._last_step:
             self._halt()
@@ -279,24 +281,17 @@ class StepRecorder:
     def write_last_mark(self) -> None:
         if self.log.step:
             # Kept from the last step, as the function that trained may have returned.
-            self._weights = Sums().add(self._final_weights)
+            self._weights = Sums().add(self._trained)
             self._write_mark()
             self.log.write_mark(b"\0")  # Tells this mark from that of a step.
 
     def _halt(self) -> None:
-        from stepdoctor.runner import halt
-
         self.write_last_mark()
         self.log.write(Halt())
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # A launcher ends all ranks when one fails, as one would that lost its peer.
             torch.distributed.barrier()
-        import psutil
-
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for child in psutil.Process().children(recursive=True):
-            child.kill()
-        halt.exit_now(0)
+        os._exit(0)  # No `finally` may save a checkpoint. The sandbox ends the children.
 
 
 def torch_state() -> int:
