@@ -18,10 +18,17 @@ _HAS_LAYOUT = r"^(RNN|GRU|LSTM|MultiheadAttention|Transformer(\w+Layer)?)$"
 _OPERATOR_NODES = ast.BinOp | ast.AugAssign | ast.Compare | ast.UnaryOp | ast.Subscript
 
 
+def name_called(node: ast.AST | None) -> str:
+    """The last word of the callee; dots for one that has none, such as `layers[0]`."""
+    match node:
+        case ast.Call(ast.Attribute(attr=name) | ast.Name(name)):
+            return name
+    return "..." if isinstance(node, ast.Call) else ""
+
+
 def callee_of(at: Location | None) -> str:
-    """The last word of what is called there."""
-    node = at.node if at else None
-    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+    """Empty if there is no call at the location."""
+    return name_called(at.node) if at else ""
 
 
 def call_at(value: TracedTensor) -> Location | None:
@@ -134,11 +141,12 @@ def expressions(near: Location | None, wanted: Callable[[ast.AST], object]) -> I
 
 def calls_named(near: Location | None, *names: str) -> Iterator[Location]:
     """The calls in the same file of a function, method or class with one of these names."""
-    calls = expressions(near, lambda node: isinstance(node, ast.Call))
-    return (at for at in calls if callee_of(at) in names)
+    return expressions(near, lambda node: name_called(node) in names)
 
 
 def is_inside(inner: Location | None, outer: Location | None) -> bool:
     if inner is None or outer is None or inner.file != outer.file:
         return False
-    return any(node is inner.node for node in ast.walk(outer.node or ast.Pass()))
+    starts = [(at.line, at.column or 0) for at in (outer, inner)]
+    ends = [(at.end_line, at.end_column or 0) for at in (inner, outer)]
+    return starts[0] <= starts[1] and ends[0] <= ends[1]

@@ -121,12 +121,10 @@ class MisplacedTensor:
     def operand(self) -> Location | None:
         """The expression for it in the failing line."""
         call = self.crash.call
-        devices = [value.device for value in call.inputs] if call else []
-        return (
-            operand_at(call, devices.index(self.device))
-            if call and self.device in devices[:2]
-            else None
-        )
+        devices = [value.device for value in call.inputs[:2]] if call else []
+        if call is None or self.device not in devices:
+            return None
+        return operand_at(call, devices.index(self.device))
 
     def _begins(self, value: TracedTensor) -> bool:
         is_layers_output = self.device != "cpu" and any(s.parameter for s in value.inputs)

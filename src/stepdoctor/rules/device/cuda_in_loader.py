@@ -53,6 +53,7 @@ class CudaInLoader(Rule):
         loader = next((p for p in statements if f"{option}=" in "".join(p.statement_lines())), None)
         move = next(filter(_moves_a_sample, statements), None)
         why = "a forked worker can't use CUDA" if is_forked else "only CPU tensors can be pinned"
+        loaders = [at for at in calls_named(loader, "DataLoader") if part(at, option)]
         yield Diagnosis(
             "error",
             move or loader or crash.location,
@@ -62,13 +63,7 @@ class CudaInLoader(Rule):
             fix="keep the data set on the CPU and move each batch in the training loop, or remove "
             f"`{option}`",
             related=[(loader, "the loader"), (crash.location, "fails here")],
-            edits=[
-                [
-                    RemoveArgument(at, option)
-                    for at in calls_named(loader, "DataLoader")
-                    if part(at, option)
-                ]
-            ],
+            edits=[[RemoveArgument(at, option) for at in loaders]],
         )
 
 

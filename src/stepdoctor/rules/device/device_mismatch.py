@@ -76,9 +76,8 @@ class DeviceMismatch(MismatchHandler, Rule):
         is_looped = location is not None and isinstance(location.statement, ast.For)
         label, related, move_it = f"on {misplaced.device} from here", [], f"`.to({device})`"
         # A leaf that is moved is no leaf any more, and a `for` has no expression to move.
-        edits = misplaced.moved(
-            location if callee_of(location) and not (origin and origin.parameter) else None
-        )
+        is_movable = callee_of(location) and not (origin and origin.parameter)
+        edits = misplaced.moved(location) if is_movable else []
         if misplaced.device != "cpu":
             edits = []
             message = f"tensors on two cards meet: {misplaced.device} and {misplaced.wanted}"

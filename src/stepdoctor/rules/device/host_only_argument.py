@@ -50,6 +50,7 @@ class HostOnlyArgument(Rule):
         if _LENGTHS.search(crash.message):
             operands = crash.devices.operands if crash.devices else []
             lengths = next((v for v in operands if v.dtype == "int64" and len(v.shape) == 1), None)
+            packing = crash.location if callee_of(crash.location).startswith("pack_") else None
             is_moved = lengths is not None and source_of(lengths, ops.COPIES).device == "cpu"
             yield Diagnosis(
                 "error",
@@ -58,9 +59,7 @@ class HostOnlyArgument(Rule):
                 label="puts the lengths on the GPU" if is_moved else "needs them on the CPU",
                 evidence=["torch reads them on the host, wherever the sequences are"],
                 fix="leave `lengths` on the CPU, or pass `lengths.cpu()`",
-                edits=[SetArgument(crash.location, "lengths", "$it.cpu()", 1)]
-                if callee_of(crash.location) == "pack_padded_sequence"
-                else [],
+                edits=[SetArgument(packing, "lengths", "$it.cpu()", 1)],
                 related=[(crash.location, "fails here")],
             )
         elif clash := _GENERATOR.search(crash.message):

@@ -58,10 +58,10 @@ class ModelNotMoved(MismatchHandler, Rule):
             f"$callee.to({misplaced.wanted_name})", before=model_call(call) if call else None
         )
         if last and last.device == device:
-            is_for_saving = location and ".state_dict()" in location.text
-            edits = [Unwrap(location if is_for_saving else None), again]
             moved = [module for module in ancestry if moves.get(module) == last][-1]
             location, label = last.location, f"moves it to {device}"
+            is_for_saving = location and ".state_dict()" in location.text
+            edits = [Unwrap(location if is_for_saving else None), again]
             message = (
                 f"`{moved.name}` was moved to {device}, in place, and its input is on {wanted}"
             )

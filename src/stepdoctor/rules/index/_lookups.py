@@ -110,11 +110,8 @@ def larger(lookup: Lookup, bad: int, crash: Crash) -> Change | None:
         need = _room_for(need)
     if crash.call and crash.call.op == "one_hot":
         return SetArgument(call_at(crash.call), "num_classes", str(need), 1)
-    given = (
-        part(layer.location, argument) or part(layer.location, POSITIONS[argument])
-        if layer
-        else None
-    )
+    built = location_of(layer)
+    given = part(built, argument) or part(built, POSITIONS[argument])
     is_one_short = need == lookup.size + 1 and given and not given.code.isdigit()
     return set_layer_size(layer, argument, "$it + 1" if is_one_short else str(need))
 

@@ -144,7 +144,7 @@ def _diagnose(curve: _Curve, quarters: list[float]) -> Diagnosis:
 
 def _hinge(root: TracedTensor) -> Change | None:
     """For the mean of a margin plus one score less another."""
-    for mean in (value for value in graph_of(root) if value.op in ("mean", "sum")):
+    for mean in (value for value in graph_of(root) if value.op in ("mean", "sum") and value.inputs):
         terms, sums = terms_of(mean.inputs[0]) if mean.numel == 1 else ([], [])
         signs = {term.sign for term in terms if term.value.requires_grad}
         has_margin = any(len(each.inputs) == 1 for each in sums)

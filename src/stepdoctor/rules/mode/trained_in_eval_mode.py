@@ -178,6 +178,7 @@ def _is_trained(module: ModuleInfo, backward: TracedBackward) -> bool:
 def _left_so(switch: ModeSwitch, call: TracedTensor, fit: FitStarted) -> Diagnosis:
     module, at = switch.module, switch.location
     is_loaded = module.is_pretrained and at == module.location
+    again = Code("$model.train()", model=part(at, "receiver"))
     name = module.assigned_name(module.name) if is_loaded else receiver(switch, module.name)
     return Diagnosis(
         "warning",
@@ -189,12 +190,7 @@ def _left_so(switch: ModeSwitch, call: TracedTensor, fit: FitStarted) -> Diagnos
         related=[(fit.location, "keeps each module's mode")],
         step=fit.step,
         subjects=[module],
-        edits=[
-            Replace(at if is_loaded else None, "$it.train()"),
-            Insert(Code("$model.train()", model=part(at, "receiver")), before=fit.location)
-            if not is_loaded
-            else None,
-        ],
+        edits=[Replace(at, "$it.train()") if is_loaded else Insert(again, before=fit.location)],
     )
 
 

@@ -30,6 +30,7 @@ from stepdoctor.rules.written import (
 _ROUNDING = 1e-3  # How far beyond a limit the rounding of a few operations may take a number.
 _ROOTS = ops.group("sqrt rsqrt pow")
 _ARCS = ops.group("acos asin atanh arccos arcsin")
+_GROWING = ops.NORMS | ops.group("sum pow square exp")
 _DIFFERENCES = ops.group("add sub rsub")
 
 
@@ -54,7 +55,7 @@ def _guards(bad: NonFinite, call: TracedTensor) -> Iterator[Alternative]:
     tiny = "1e-4" if call.dtype == "float16" else "1e-12"
     if op in ("div", "rdiv"):
         yield safe_division(call, is_hidden=bool(bad.hidden_by))
-    elif op in _ROOTS and len(call.inputs) == 1 and call.arg("exponent", 0.5) < 1:
+    elif op in _ROOTS and isinstance(power := call.arg("exponent", 0.5), float) and power < 1:
         is_rounded = low > -_ROUNDING and source_of(call.inputs[0]).op in _DIFFERENCES
         if bad.hidden_by or (is_rounded and bad.phase == "forward"):
             yield Replace(given, f"$it.clamp(min={tiny})")
@@ -64,6 +65,8 @@ def _guards(bad: NonFinite, call: TracedTensor) -> Iterator[Alternative]:
         yield Replace(given, f"$it.clamp(min={tiny})")
     elif op == "exp" and bad.hidden_by:
         yield Replace(given, "$it.clamp(max=80)")
+    elif op in _GROWING and call.dtype == "float16" and bad.result == "inf":
+        yield Replace(given, "$it.float()")
     elif op in _ARCS and max(-low, high) < 1 + _ROUNDING:
         yield Replace(given, "$it.clamp(-1 + 1e-6, 1 - 1e-6)")
     elif op == "var" and bad.phase == "forward":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from stepdoctor.editing import Change, Code, Repair, Replace, part
 from stepdoctor.facts import Location
-from stepdoctor.rules.written import callee_of, expressions, is_inside
+from stepdoctor.rules.written import callee_of, expressions, is_inside, name_called
 
 _NOT_TORCH = ("np.", "numpy.", "math.")
 _Form = tuple[str, Location, Location]
@@ -14,14 +14,16 @@ _Form = tuple[str, Location, Location]
 
 def in_stable_form(bad: Location | None) -> Change | None:
     """All such formulas of a function, if one of them holds the call that went bad."""
-    near = expressions(bad, lambda node: isinstance(node, ast.Call | ast.BinOp))
-    found = {
-        at: f for at in near if bad and at.scope is bad.scope and (f := next(_forms(at), None))
-    }
+    near = (at for at in expressions(bad, _may_be_one) if bad and at.scope is bad.scope)
+    found = {at: form for at in near if (form := next(_forms(at), None))}
     if not any(is_inside(bad, at) or bad == inner for at, (_, _, inner) in found.items()):
         return None
     outer = (at for at in found if not any(at != other and is_inside(at, other) for other in found))
     return Repair("", *(Replace(at, Code(found[at][0], x=found[at][1])) for at in outer))
+
+
+def _may_be_one(node: ast.AST) -> bool:
+    return name_called(node) in ("log", "log1p") or isinstance(getattr(node, "op", None), ast.Div)
 
 
 def _forms(at: Location) -> Iterator[_Form]:

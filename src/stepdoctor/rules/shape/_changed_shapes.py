@@ -80,6 +80,7 @@ def fixed_rows(view: TracedTensor) -> Suspect:
 
 
 def rows_changed(view: TracedTensor, label: str) -> Suspect:
+    makes_a_matrix = len(view.shape) == 2 < len(view.inputs[0].shape)
     return Suspect(
         Weight.WOULD_FIT,
         view.location,
@@ -87,12 +88,7 @@ def rows_changed(view: TracedTensor, label: str) -> Suspect:
         f"this {view.op} changes the number of rows, so they are no longer the batch's samples",
         "keep the batch dimension: pick or pool the others, or use `.flatten(1)` and size the"
         " next layer for that many features",
-        [
-            Replace(
-                call_at(view) if len(view.shape) == 2 < len(view.inputs[0].shape) else None,
-                "$input.flatten(1)",
-            )
-        ],
+        [Replace(call_at(view), "$input.flatten(1)")] if makes_a_matrix else [],
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from stepdoctor.analysis.axes import feature_dim, history, main_path
+from stepdoctor.analysis.layer_sizes import size_setting
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
 from stepdoctor.editing import (
@@ -126,14 +127,7 @@ def _rearranged(clash: LayerClash) -> Iterator[Suspect]:
             f"gives {clash.layer.name} shape {given.shape}",
             "a linear layer reads only the last dimension, here an image's width",
             f"apply `.flatten(1)` first, and build it with `in_features={_row_size(given)}`",
-            [
-                [
-                    _before_layer(call, ".flatten(1)"),
-                    set_layer_size(clash.layer, "in_features", str(_row_size(given))),
-                ]
-            ]
-            if operand_at(call, 0)
-            else [_before_layer(call, ".flatten(1)")],
+            [_before_layer(call, ".flatten(1)")],  # Its size is then a finding of its own.
         )
 
 
@@ -182,5 +176,6 @@ def _built_wrong(clash: LayerClash, crash: Crash) -> Iterator[Suspect]:
         weight, reason = Weight.CALL, f"{layer.name} has weights that were loaded"
     fix = f"build {layer.name} with `{argument}={clash.gets}`"
     edit = set_layer_size(layer, argument, str(clash.gets))
-    yield Suspect(weight, built, f"expects {clash.expects}", reason, fix, [edit])
+    setting = size_setting(layer, argument, clash.expects, clash.gets)
+    yield Suspect(weight, built, f"expects {clash.expects}", reason, fix, [edit], setting)
     yield setter

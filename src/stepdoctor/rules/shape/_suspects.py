@@ -10,7 +10,7 @@ from stepdoctor.editing import (
     Alternative,
     SetArgument,
 )
-from stepdoctor.facts import Crash, Location, ModuleInfo, TracedTensor, parameters_behind
+from stepdoctor.facts import Crash, Location, ModuleInfo, Setting, TracedTensor, parameters_behind
 from stepdoctor.rules.written import (
     set_layer_size,
     set_size,
@@ -50,6 +50,7 @@ class Suspect:
     reason: str
     fix: str
     edits: Sequence[Alternative] = ()
+    setting: Setting | None = None
 
 
 def call_site(call: TracedTensor) -> Location | None:

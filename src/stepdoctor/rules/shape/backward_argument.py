@@ -45,8 +45,9 @@ class BackwardArgument(Rule):
         elif seed is not None and seed.shape != loss.shape:
             what = "a loss that is already a scalar"
             fix = f"call `{name}.backward()` with no argument"
+            at = crash.location
             if loss.numel != 1:
-                what = f"an output of shape {loss.shape}"
+                what, at = f"an output of shape {loss.shape}", None
                 fix = f"pass `torch.ones_like({name})`, or reduce it to a scalar"
             yield Diagnosis(
                 "error",
@@ -56,14 +57,13 @@ class BackwardArgument(Rule):
                 evidence=[f"`{name}` has shape {loss.shape}"],
                 fix=fix,
                 related=[(made_at(each), f"has shape {each.shape}") for each in (loss, seed)],
-                edits=[RemoveArgument(crash.location, "gradient", 0)]
-                if is_method and loss.numel == 1
-                else [],
+                edits=[RemoveArgument(at, "gradient", 0)] if is_method else [],
             )
 
 
 def _not_reduced(loss: TracedTensor, name: str, crash: Crash) -> Diagnosis:
     term = _unreduced_term(loss)
+    whole = part(crash.location, "input") if callee_of(crash.location) == "backward" else None
     location, fix = crash.location, f"call `{name}.mean().backward()`"
     why = f"it holds {loss.numel} numbers, as with `reduction='none'` or one loss for each replica"
     if term:
@@ -81,15 +81,7 @@ def _not_reduced(loss: TracedTensor, name: str, crash: Crash) -> Diagnosis:
         evidence=[why],
         fix=fix,
         related=[(made_at(loss), f"has shape {loss.shape}"), (crash.location, "fails here")],
-        edits=[
-            Replace(result_at(term or loss), "$it.mean()"),
-            Replace(
-                part(crash.location, "receiver")
-                if callee_of(crash.location) == "backward" and name != "torch.autograd"
-                else None,
-                "$it.mean()",
-            ),
-        ],
+        edits=[Replace(at, "$it.mean()") for at in (result_at(term or loss), whole)],
     )
 
 

@@ -23,12 +23,10 @@ The crash comes at the end of an epoch, and only for some sizes of data set.
 None: it is reported only after a crash.
 """
 
-import math
-
 from stepdoctor.analysis.axes import as_drawn
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
-from stepdoctor.editing import Change, Code, Insert, Replace, SetArgument, Unwrap
+from stepdoctor.editing import Change, Code, Insert, Replace, SetArgument
 from stepdoctor.facts import Crash, TracedTensor, ancestors, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.written import batch_at, call_at
@@ -106,17 +104,11 @@ def _bare_squeeze(call: TracedTensor, crash: Crash) -> TracedTensor | None:
     return None
 
 
-def _named_dims(squeeze: TracedTensor, crash: Crash) -> Change | None:
+def _named_dims(squeeze: TracedTensor, crash: Crash) -> Change:
     """Those that have size 1 in a full batch too. If none was traced, the batch is the first."""
-    shapes = [v.inputs[0].shape for v in (squeeze, *crash.succeeded) if v.site == squeeze.site]
-    dims = [dim for dim, size in enumerate(max(shapes, key=math.prod)) if size == 1]
-    if (
-        dims[:1] == [0]
-        and max(shapes, key=math.prod) == squeeze.inputs[0].shape
-        and squeeze in crash.recent
-    ):
-        dims = dims[1:]
-    listed = str(dims[0]) if len(dims) == 1 else str(tuple(dims))
-    return (
-        Replace(call_at(squeeze), f"$input.squeeze({listed})") if dims else Unwrap(call_at(squeeze))
-    )
+    earlier = within_step(crash.usual) if crash.usual else ()
+    full = next((value for value in earlier if value.site == squeeze.site), None)
+    dims = [dim for dim, size in enumerate((full or squeeze).inputs[0].shape) if size == 1]
+    dims = dims if full else dims[1:]
+    code = f".squeeze({dims[0] if len(dims) == 1 else tuple(dims)})" if dims else ""
+    return Replace(call_at(squeeze), f"$input{code}")

@@ -50,6 +50,7 @@ class FailedCall(Rule):
             return
         at, headline = crash.location, crash.message.strip().partition("\n")[0]
         if crash.meant_name:
+            is_attribute = isinstance(at.node, ast.Attribute)
             yield Diagnosis(
                 "error",
                 crash.location,
@@ -57,9 +58,7 @@ class FailedCall(Rule):
                 label="no such name",
                 evidence=[f"`{crash.meant_name}` exists"],
                 fix=f"write `{crash.meant_name}`",
-                edits=[Replace(at, f"$receiver.{crash.meant_name}")]
-                if isinstance(at.node, ast.Attribute)
-                else [],
+                edits=[Replace(at, f"$receiver.{crash.meant_name}")] if is_attribute else [],
             )
             return
         call, usual = crash.call, crash.usual

@@ -55,13 +55,7 @@ class NotATensor(Rule):
         kind, last = next(filter(None, found.groups())), crash.recent[-1]
         location, maker = _taken_at(crash.location, crash)
         fix = "take the tensor out of it, as in `output, _ = ...` or `.logits`"
-        parts = (".logits", ".last_hidden_state") if "Output" in kind else ("[0]", "[1]")
-        is_layers = maker is not None and maker.op in _RETURN_TUPLES and maker.location == location
-        edits: list[Change] = [
-            Replace(location, f"$it{each}")
-            for each in parts[: 2 - is_layers]
-            if kind in ("tuple", "list") or "Output" in kind
-        ]
+        edits = _taken_out(kind, location, maker)
         if last.op in _RETURN_TUPLES and written_at(last) != last.location:
             location, maker, edits = written_at(last), last, []
             fix = "call this layer outside the `Sequential`, and pass on its first result"
@@ -87,6 +81,14 @@ class NotATensor(Rule):
             edits=edits,
             related=[(crash.location, "fails here")],
         )
+
+
+def _taken_out(kind: str, call: Location | None, maker: TracedTensor | None) -> list[Change]:
+    if "Output" in kind:
+        return [Replace(call, f"$it.{name}") for name in ("logits", "last_hidden_state")]
+    is_layers = maker is not None and maker.op in _RETURN_TUPLES and maker.location == call
+    indices = (0,) if is_layers else (0, 1)
+    return [Replace(call, f"$it[{index}]") for index in indices if kind in ("tuple", "list")]
 
 
 def _taken_at(failure: Location, crash: Crash) -> tuple[Location | None, TracedTensor | None]:

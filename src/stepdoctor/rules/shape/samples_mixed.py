@@ -123,9 +123,5 @@ def _moved_first(view: TracedTensor, old: int | None, new: int) -> Change | None
         return None
     if sorted(before) == sorted(view.shape) and len(set(before)) == len(before):
         return Replace(at, f"$input.permute{tuple(map(before.index, view.shape))}.contiguous()")
-    move = (
-        f"transpose({min(old, new)}, {max(old, new)})"
-        if abs(old - new) == 1
-        else f"movedim({old}, {new})"
-    )
+    move = f"transpose({new}, {old})" if abs(old - new) == 1 else f"movedim({old}, {new})"
     return Replace(at, f"$input.{move}.reshape($rest)")

@@ -34,7 +34,6 @@ import math
 import re
 from collections.abc import Iterator
 
-from stepdoctor.analysis.layer_sizes import size_setting
 from stepdoctor.analysis.wording import line, location_of, made_at
 from stepdoctor.editing import (
     Replace,
@@ -118,11 +117,8 @@ def _diagnose(message: str, ranked: list[Suspect], clash: Clash | None, crash: C
             evidence.append(f"the run can't tell which side is wrong: this one, or that at {where}")
             fix += f"; or, at {where}, {others[0].fix}"
             edits += others[0].edits
-    setting = None
     if isinstance(clash, LayerClash):
         related.append((clash.layer.location, f"expects {clash.expects}"))
-        if best.location == clash.layer.location and not clash.has_wrong_rank:
-            setting = size_setting(clash.layer, clash.argument, clash.expects, clash.gets)
     related.append((crash.location, "fails here"))
     for operand in clash.operands if clash else ():
         related.append((made_at(operand), f"makes shape {operand.shape}"))
@@ -134,7 +130,7 @@ def _diagnose(message: str, ranked: list[Suspect], clash: Clash | None, crash: C
         evidence=list(dict.fromkeys(evidence)),
         fix=fix,
         related=related,
-        setting=setting,
+        setting=best.setting,
         edits=edits,
     )
 

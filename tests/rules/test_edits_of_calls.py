@@ -1,0 +1,408 @@
+"""The first edit repairs each way to write a fault of a loss, a number, a shape, a mode or a device.
+
+Each case has the new code that the edit must write, and the faulty script.
+"""
+
+import pytest
+from applying import assert_edit_repairs
+from watching import run_watched
+
+
+def steps(body, setup="", count=3):
+    lines = "".join(f"    {line}\n" for line in body.splitlines())
+    return f"{setup}\nfor step in range({count}):\n{lines}"
+
+
+def net(layers, forward, use="update(F.cross_entropy(model(x), y))", count=2):
+    built, run = ("\n        ".join(text.split("; ")) for text in (layers, forward))
+    setup = f"""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        {built}
+    def forward(self, x):
+        {run}
+model = Net()
+optimizer = torch.optim.Adam(model.parameters())"""
+    return steps(use, setup, count)
+
+
+DROPOUT = "model.insert(2, nn.Dropout(0.5))\n"
+TRAIN = "update(F.cross_entropy(model(x), y))"
+CASES = {
+    "a sigmoid layer before the loss with logits": (
+        "return self.out(x)",
+        net(
+            "self.out = nn.Linear(8, 4); self.squash = nn.Sigmoid()",
+            "return self.squash(self.out(x))",
+            "update(nn.BCEWithLogitsLoss()(model(x), (x[:, :4] > 0).float()))",
+        ),
+    ),
+    "an average of probabilities": (
+        "clamp(min=1e-12).log()",
+        steps(
+            "both = torch.stack([model(x).softmax(1), model(-x).softmax(1)])\nupdate(F.cross_entropy(both.mean(0), y))"
+        ),
+    ),
+    "raw scores into a criterion for log-probabilities": (
+        "criterion(model(x).log_softmax(1), y)",
+        steps("update(criterion(model(x), y))", "criterion = nn.NLLLoss()"),
+    ),
+    "a teacher's log-probabilities": (
+        "target=teacher.exp()",
+        steps(
+            "update(F.kl_div(model(x).log_softmax(1), target=teacher, reduction='sum'))",
+            "teacher = x[:, :4].log_softmax(1)",
+        ),
+    ),
+    "a softmax layer over the batch": (
+        "nn.LogSoftmax(1)",
+        steps("update(F.nll_loss(model(x), y))", "model.append(nn.LogSoftmax(0))"),
+    ),
+    "a softmax over one score": (
+        ".sigmoid()",
+        steps("update((F.softmax(model(x)[:, :1], dim=1) - x[:, :1]).square().mean())", count=20),
+    ),
+    "a column of rewards": (
+        "rewards.squeeze(1)",
+        steps("update(-(model(x).log_softmax(1)[:, 0] * rewards).mean())", "rewards = x[:, :1]"),
+    ),
+    "logits into BCELoss": (
+        "nn.BCEWithLogitsLoss()",
+        steps("update(criterion(model(x), (x[:, :4] > 0).float()))", "criterion = nn.BCELoss()"),
+    ),
+    "targets of -1 and 1": (
+        "+ 1) / 2",
+        steps(
+            "update(F.binary_cross_entropy(model(x).sigmoid(), signs))", "signs = x[:, :4].sign()"
+        ),
+    ),
+    "a penalty's root of a sum": (
+        "slope.square().flatten(1).sum(1)",
+        steps(
+            "images = x.view(32, 2, 4).clone().requires_grad_()\n(slope,) = torch.autograd.grad(model(images.flatten(1))[:, 0].sum(), images, create_graph=True)\nupdate(((slope.square().sum(1) + 1e-8).sqrt() - 1).square().mean())"
+        ),
+    ),
+    "a likelihood with the wrong sign": (
+        "update(-model(x)",
+        steps(
+            "update(model(x).log_softmax(1).gather(1, y[:, None]).mean())",
+            "optimizer.param_groups[0]['lr'] = 0.05",
+            60,
+        ),
+    ),
+    "a softmax that is written out": (
+        ".softmax(1)",
+        steps(
+            "powers = torch.exp(500 * model(x))\nchances = powers / powers.sum(1, keepdim=True)\nupdate((chances * x[:, :4]).mean())"
+        ),
+    ),
+    "a logsumexp that is written out": (
+        ".logsumexp(dim=1)",
+        steps(
+            "scores = model(x) / 0.001\nupdate((torch.log(torch.sum(torch.exp(scores), dim=1)) - scores[:, 0]).mean())"
+        ),
+    ),
+    "the logarithm of a softmax": (
+        ".log_softmax(dim=1)",
+        steps(
+            "chances = F.softmax(500 * model(x), dim=1)\nupdate(F.nll_loss(torch.log(chances), y))"
+        ),
+    ),
+    "the logarithm of a zero": (
+        "clamp(min=1e-12)",
+        steps("update(-model(x).relu().log().mean())"),
+    ),
+    "an angle between equal vectors": (
+        ".clamp(-1 + 1e-6, 1 - 1e-6)",
+        steps("update(torch.acos(F.cosine_similarity(model(x), model(x))).mean())"),
+    ),
+    "the length of a zero vector as a divisor": (
+        "keepdim=True).clamp(min=1e-8)",
+        steps(
+            "rows = model(x) * (y > 0)[:, None]\nupdate((rows / rows.norm(dim=1, keepdim=True)).mean())"
+        ),
+    ),
+    "a late count of zero": (
+        "max(count, 1)",
+        steps(
+            "mask = x[:, :4] > 9 * (step == 12)\ncount = int(mask.sum())\nupdate((model(x).square() * mask).sum() / count)",
+            count=14,
+        ),
+    ),
+    "the mean of an empty selection": (
+        "max(errors.numel(), 1)",
+        steps("errors = model(x)[y > 9 * (step == 1)].square()\nupdate(errors.mean())"),
+    ),
+    "a batch whose labels are all ignored": (
+        "(labels != -100).any()",
+        steps(
+            "scores, labels = model(x), y.masked_fill(y < 9 * (step == 1), -100)\nupdate(criterion(scores, labels))",
+            "criterion = nn.CrossEntropyLoss()",
+        ),
+    ),
+    "the spread of one element": (
+        "correction=0) + 1e-8).sqrt()",
+        steps("update(model(x)[:, :1].std(dim=1).mean() + F.cross_entropy(model(x), y))"),
+    ),
+    "a row that is wholly masked": (
+        "-1e9",
+        steps(
+            "scores = model(x).masked_fill(y[:, None] == 0, float('-inf'))\nupdate((torch.softmax(scores, -1) * x[:, :4]).mean())"
+        ),
+    ),
+    "a division that is hidden": (
+        "masked_fill(sizes == 0, 1)",
+        steps(
+            "update(torch.where(sizes > 0, model(x) / sizes, 0).square().mean())",
+            "sizes = x[:, :4].relu().round()",
+        ),
+    ),
+    "weights and inputs in float16": (
+        "model(x.float())",
+        steps("update(F.cross_entropy(model(x.half()).float(), y))", "model.half()"),
+    ),
+    "large initial weights": (
+        "",
+        steps(TRAIN, "model[1] = nn.Tanh()\nnn.init.normal_(model[0].weight, std=20)"),
+    ),
+    "unlabelled pixels": (
+        "nn.CrossEntropyLoss(ignore_index=255)",
+        steps("update(criterion(model(x), y))", "criterion = nn.CrossEntropyLoss()\ny[0] = 255"),
+    ),
+    "an embedding for the count of distinct ids": (
+        "num_embeddings=10",
+        net(
+            "self.table = nn.Embedding(num_embeddings=4, embedding_dim=4)",
+            "return self.table(x)",
+            "update(F.cross_entropy(model(3 * y), y))",
+        ),
+    ),
+    "a short table of positions": (
+        "torch.zeros(1, 8, 4)",
+        net(
+            "self.table = nn.Parameter(torch.zeros(1, 6, 4))",
+            "return (x[..., None] + self.table[:, : x.size(1)]).mean(1)",
+        ),
+    ),
+    "an evaluation between epochs": (
+        "model.train()",
+        steps(
+            f"{TRAIN}\nwith torch.no_grad():\n    print((model(x + 1).argmax(1) == y).sum())",
+            DROPOUT,
+        ),
+    ),
+    "an evaluation that runs the model's parts": (
+        "model.eval()",
+        net("self.body = nn.Sequential(nn.Linear(8, 4), nn.Dropout())", "return self.body(x)")
+        + "with torch.no_grad():\n    print((model.body(x + 1).argmax(1) == y).sum())\n",
+    ),
+    "an evaluation every few steps": (
+        "    model.train()",
+        steps(
+            f"{TRAIN}\nif step % 2:\n    evaluate(model)",
+            DROPOUT + "@torch.no_grad()\ndef evaluate(net):\n    net.eval()\n    net(x)",
+            5,
+        ),
+    ),
+    "dropout in attention": (
+        "0.1 if self.training else 0.0",
+        net(
+            "self.out = nn.Linear(8, 4)",
+            "h = self.out(x)[:, None]; return F.scaled_dot_product_attention(h, h, h, dropout_p=0.1)[:, 0]",
+        )
+        + "model.eval()\nmodel(x)\n",
+    ),
+    "a layer for other features": (
+        "nn.Linear(72, 4)",
+        net(
+            "self.conv = nn.Conv1d(1, 12, 3); self.out = nn.Linear(12 * 8, 4)",
+            "return self.out(self.conv(x[:, None]).flatten(1))",
+        ),
+    ),
+    "channels that come last": (
+        "movedim",
+        net(
+            "self.conv = nn.Conv1d(2, 4, 1)",
+            "return self.conv(x).mean(2)",
+            "update(F.cross_entropy(model(torch.randn(32, 5, 2)), y))",
+        ),
+    ),
+    "images into a Sequential without Flatten": (
+        "nn.Flatten()",
+        net(
+            "self.body = nn.Sequential(nn.Conv2d(1, 3, 1), nn.Linear(24, 4))",
+            "return self.body(x.view(32, 1, 2, 4))",
+        ),
+    ),
+    "a norm for images on vectors": (
+        "nn.BatchNorm1d(16)",
+        steps(TRAIN, "model.insert(1, nn.BatchNorm2d(16, affine=False))")
+        .replace(", affine=False", "")
+        .replace("\nfor", "\noptimizer = torch.optim.Adam(model.parameters())\nfor"),
+    ),
+    "classes that come last": (
+        "scores.movedim(-1, 1)",
+        steps(
+            "scores = model(torch.randn(32, 5, 8))\nupdate(F.cross_entropy(scores, y[:, None].expand(32, 5)))"
+        ),
+    ),
+    "a column of labels": (
+        "labels.squeeze(1)",
+        steps("update(F.cross_entropy(model(x), labels))", "labels = torch.randint(4, (32, 1))"),
+    ),
+    "a view with the batch's size written in": (
+        "view(x.size(0), -1)",
+        net(
+            "self.out = nn.Linear(8, 4)",
+            "return self.out(x.view(16, -1))",
+            "rows = slice(16 - 8 * step)\nupdate(F.cross_entropy(model(x[rows]), y[rows]))",
+        ),
+    ),
+    "a state for a fixed batch": (
+        "torch.zeros(1, x.size(0), 4)",
+        net(
+            "self.rnn = nn.GRU(2, 4, batch_first=True)",
+            "state = torch.zeros(1, 16, 4); return self.rnn(x, state)[0][:, -1]",
+            "rows = slice(16 - 8 * step)\nupdate(F.cross_entropy(model(x.view(32, 4, 2)[rows]), y[rows]))",
+        ),
+    ),
+    "states for one direction": (
+        "c = torch.zeros(2, x.size(0), 2)",
+        net(
+            "self.rnn = nn.LSTM(2, 2, batch_first=True, bidirectional=True)",
+            "h = torch.zeros(1, x.size(0), 2); c = torch.zeros(1, x.size(0), 2); return self.rnn(x, (h, c))[0][:, -1]",
+            "update(F.cross_entropy(model(x.view(32, 4, 2)), y))",
+        ),
+    ),
+    "a reshape whose result is dropped": (
+        "x = x.flatten(1)",
+        net(
+            "self.out = nn.Linear(8, 4)",
+            "x.flatten(1); return self.out(x)",
+            "update(F.cross_entropy(model(x.view(32, 4, 2)), y))",
+        ),
+    ),
+    "the wrong one of two layers": (
+        "self.second(self.first(x))",
+        net(
+            "self.first = nn.Linear(8, 6); self.second = nn.Linear(6, 4)",
+            "return self.first(self.first(x))",
+        ),
+    ),
+    "a transformer that takes the positions first": (
+        "batch_first=True",
+        net(
+            "layer = nn.TransformerEncoderLayer(4, 1, 4); self.body = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)",
+            "return self.body(x).mean(1)",
+            "update(F.cross_entropy(model(torch.randn(32, 5, 4)), y))",
+        ),
+    ),
+    "a view for a permute": (
+        ".permute(0, 2, 1)",
+        "",
+    ),
+    "a squeeze of a last state": (
+        ".squeeze(0)",
+        net(
+            "self.rnn = nn.GRU(2, 4, batch_first=True)",
+            "return self.rnn(x)[1].squeeze()",
+            "rows = slice(8 - 7 * step)\nupdate(F.cross_entropy(model(x.view(32, 4, 2)[rows]), y[rows]))",
+        ),
+    ),
+    "one sample into batch norm, to predict": (
+        "model.eval()",
+        steps(TRAIN, "model.insert(1, nn.BatchNorm1d(16, affine=False))")
+        + "with torch.no_grad():\n    model(x[:1])\n",
+    ),
+    "a last slice of one": (
+        "continue",
+        steps(
+            "rows = x[: 4 - step]\nupdate(model(rows).square().mean())",
+            "model.insert(1, nn.BatchNorm1d(16, affine=False))",
+            4,
+        ),
+    ),
+    "labels that are cast to float": (
+        "y.long()",
+        steps("labels = y.float()\nupdate(F.cross_entropy(model(x), labels))"),
+    ),
+    "integer targets": (
+        ".float()",
+        steps(
+            "update(F.binary_cross_entropy_with_logits(model(x), tags))",
+            "tags = torch.randint(2, (32, 4))",
+        ),
+    ),
+    "a forward without return": (
+        "return scores",
+        net("self.out = nn.Linear(8, 4)", "scores = self.out(x)"),
+    ),
+    "a view of a transposed tensor": (
+        ".reshape(-1)",
+        steps("update(model(x).T.view(-1).square().mean())"),
+    ),
+    "a misspelt function": ("F.cross_entropy", steps("update(F.cross_entrpy(model(x), y))")),
+}
+ON_A_GPU = {
+    "labels that stay on the CPU": (
+        "labels = labels.to(device)",
+        "device = 'cuda'\nmodel.to(device)\nfor rows, labels in DataLoader(TensorDataset(x, y), 16):\n    rows = rows.to(device)\n    update(F.cross_entropy(model(rows), labels))\n",
+    ),
+    "a state that is made on the CPU": (
+        "device=x.device",
+        net(
+            "self.out = nn.Linear(8, 4)",
+            "state = torch.zeros(32, 4); return self.out(x) + state",
+            "update(F.cross_entropy(model.cuda()(x.cuda()), y.cuda()))",
+        ),
+    ),
+    "two dropped moves": ("y = y.cuda()", steps(f"x.cuda()\ny.cuda()\n{TRAIN}", "model.cuda()")),
+    "two dropped moves on one line": (
+        "x, y = x.cuda(), y.cuda()",
+        steps(f"x.cuda(), y.cuda()\n{TRAIN}", "model.cuda()"),
+    ),
+    "a model that is moved to be saved": (
+        "saved = model.state_dict()",
+        steps(
+            f"{TRAIN}\nsaved = model.cpu().state_dict()", "model.cuda()\nx, y = x.cuda(), y.cuda()"
+        ),
+    ),
+    "class weights on the CPU": (
+        "device=",
+        steps(
+            "update(criterion(model(x), y))",
+            "model.cuda()\nx, y = x.cuda(), y.cuda()\ncriterion = nn.CrossEntropyLoss(torch.ones(4))",
+        ),
+    ),
+    "predictions for NumPy": (
+        ".detach().cpu().numpy()",
+        "model.cuda()(x.cuda()).argmax(1).numpy()\n",
+    ),
+}
+del CASES["a view for a permute"]
+NO_EDIT = {
+    "an exponent that overflows": steps("update((500 * model(x)).exp().mean())"),
+    "the root of a raw score": steps("update(model(x).sqrt().mean())"),
+    "the logarithm of a raw score": steps("update(model(x).log().mean())"),
+    "labels of -1 and 1": steps("update(F.cross_entropy(model(x)[:, :2], 2 * (y % 2) - 1))"),
+    "real numbers for class labels": steps("update(F.cross_entropy(model(x), x[:, 0].abs()))"),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [*CASES, *ON_A_GPU])
+def test_the_first_edit_repairs(name, monkeypatch):
+    monkeypatch.setenv("STEPDOCTOR_DEBUG", "1")
+    (code, script), gpu = (CASES | ON_A_GPU)[name], "t4" if name in ON_A_GPU else None
+    outcome = run_watched(script, gpu=gpu)
+    finding = outcome.alarms[0]
+    assert finding.edits, (finding.rule, finding.fix)
+    assert code in "".join(each.result for each in finding.edits[0].replacements)
+    assert_edit_repairs(outcome, gpu=gpu)
+
+
+@pytest.mark.parametrize("name", NO_EDIT)
+def test_no_edit_hides_a_cause_further_up(name, monkeypatch):
+    monkeypatch.setenv("STEPDOCTOR_DEBUG", "1")
+    assert run_watched(NO_EDIT[name]).alarms[0].edits == []
