@@ -1,5 +1,6 @@
 """What a failed call indexed, which layer set the limit, and how to raise that."""
 
+import ast
 from dataclasses import dataclass
 
 from stepdoctor.analysis.calls import applies_parameters, as_list
@@ -23,6 +24,8 @@ from stepdoctor.facts import (
 )
 from stepdoctor.rules.written import (
     call_at,
+    expressions,
+    is_inside,
     set_layer_size,
     set_size,
 )
@@ -125,5 +128,11 @@ def longer_table(table: TracedTensor, origin: TracedTensor, have: int, need: int
     edit = set_size(at, len(made.shape), made.shape.index(have), size)
     length = edit.at if edit and not table.parameter else None
     if length and length.code.isidentifier() and length.scope:
-        return Insert(f"{length.code} = max({length.code}, {size})", first_in=function(length))
+        name, scope = length.code, function(length)
+        uses = expressions(
+            length,
+            lambda n: isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load),
+        )
+        first = min((at for at in uses if is_inside(at, scope)), key=lambda at: at.line)
+        return Insert(f"{name} = max({name}, {size})", before=first)
     return edit

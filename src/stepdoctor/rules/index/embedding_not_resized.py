@@ -27,7 +27,6 @@ An embedding that has spare rows for the new tokens is quiet.
 """
 
 from stepdoctor.analysis.wording import count, location_of
-from stepdoctor.editing import Code, Insert, part, variable
 from stepdoctor.facts import Crash, Setting, TokenizerChanged, TokenizerInfo, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -51,11 +50,6 @@ class EmbeddingNotResized(Rule):
             return
         if added := next((each for each in tokenizer.added if int(ids.max) in each.ids), None):
             model = call.callers[-1][0] if call.callers else None
-            resize = Code(
-                "$model.resize_token_embeddings(len($tokenizer))",
-                model=variable(model.created_at if model else None),
-                tokenizer=part(added.location, "receiver"),
-            )
             yield Diagnosis(
                 "error",
                 added.location,
@@ -69,6 +63,4 @@ class EmbeddingNotResized(Rule):
                 related=[(location_of(model), "the model"), (crash.location, "fails here")],
                 subjects=[tokenizer, model],
                 setting=Setting("vocabulary_size"),
-                # After whichever comes second: the other edit reads a name too early.
-                edits=[Insert(resize, after=at) for at in (added.location, location_of(model))],
             )

@@ -27,6 +27,9 @@ None: it speaks only after a crash.
 import re
 
 from stepdoctor.analysis.text import ReadsText
+from stepdoctor.editing import (
+    SetArgument,
+)
 from stepdoctor.facts import Crash, PositionLimit, Setting, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
@@ -48,6 +51,7 @@ class TextTooLong(ReadsText, Rule):
         if positions not in self._limits or length <= positions or not self.encodings:
             return
         encoding = max(reversed(self.encodings), key=lambda each: each.longest)
+        truncation = ("truncation", "True"), ("max_length", str(positions))
         yield Diagnosis(
             "error",
             encoding.location,
@@ -57,6 +61,7 @@ class TextTooLong(ReadsText, Rule):
             fix=f"truncate the texts to at most {positions:,} tokens",
             related=[(crash.location, "fails here")],
             setting=Setting("truncation", ("max_length",), length, positions, encoding.created_at),
+            edits=[[SetArgument(encoding.location, *argument) for argument in truncation]],
         )
 
 

@@ -34,7 +34,7 @@ import ast
 from stepdoctor.analysis.evaluation import THRESHOLDS, is_choice
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.syntax import loop_around
-from stepdoctor.editing import Alternative, Code, Delete, Insert, loop
+from stepdoctor.editing import Alternative, Code, Delete, Insert, Replace, loop
 from stepdoctor.facts import (
     Location,
     ModuleInfo,
@@ -197,17 +197,22 @@ def _edits(call: TracedTensor, scoring: Location | None) -> list[Alternative]:
     at, model = (model_call(call), model) if model.parent is None else (scoring, model.ancestry[-1])
     if at is None:
         return []
-    names, block = names_of(model, call), at.enclosing("no_grad|inference_mode")
+    names, block = names_of(model, call), _evaluation_around(at)
     own = {name.code for name in names if name}
     switches = [each for each in calls_named(at, "train") if each.receiver("") in own]
-    is_with = block and isinstance(block.statement, ast.With)
-    within = (
-        at.of(block.statement) if block and block.statement and is_with else block and loop(at, -1)
-    )
-    stray = [s for s in switches if is_inside(s, within) and s.line < at.line]
-    start = Insert(Code("$model.eval()", model=names), before=within or at)
-    both = [start, Insert(Code("$model.train()", model=names), after=within or at)]
+    if stray := [each for each in switches if is_inside(each, block) and each.line < at.line]:
+        return [Delete(stray[-1]), Replace(stray[-1], "$receiver.eval()")]
+    start = Insert(Code("$model.eval()", model=names), before=block)
+    both = [start, Insert(Code("$model.train()", model=names), after=block)]
     loops = (loop(caller, -1) for caller in call.stack[call.stack.index(at) :])
-    may_go_on = any(each and not is_inside(each, within) for each in loops) and not model.loaded
-    ordered: list[Alternative] = [both, start] if may_go_on and not switches else [start, both]
-    return [Delete(stray[-1]), [Delete(stray[-1]), start]] if stray else ordered
+    may_go_on = any(each and not is_inside(each, block) for each in loops) and not model.loaded
+    is_switched_back = any(each.scope or loop(each) for each in switches)
+    return [both, start] if may_go_on and not is_switched_back else [start, both]
+
+
+def _evaluation_around(at: Location) -> Location:
+    """The block without gradients, or the loop of a function that has none; else the line."""
+    block = at.enclosing("no_grad|inference_mode")
+    if block and isinstance(block.statement, ast.With):
+        return at.of(block.statement)
+    return (block and loop(at, -1)) or at

@@ -31,6 +31,7 @@ _ROUNDING = 1e-3  # How far beyond a limit the rounding of a few operations may 
 _ROOTS = ops.group("sqrt rsqrt pow")
 _ARCS = ops.group("acos asin atanh arccos arcsin")
 _GROWING = ops.NORMS | ops.group("sum pow square exp")
+_UNSET = ops.group("empty Tensor FloatTensor")
 _DIFFERENCES = ops.group("add sub rsub")
 
 
@@ -142,14 +143,10 @@ def _is_boolean(mask: Location | None) -> bool:
 
 def initialised(bad: NonFinite) -> Change:
     """For parameters that are made of `torch.empty`, or `torch.Tensor` with sizes."""
-    made = {part(parameter.location, 0): len(parameter.shape) for parameter in bad.parameters}
-    return Repair(
-        "",
-        *(
-            Replace(
-                at if callee_of(at) in ("empty", "Tensor", "FloatTensor") else None,
-                "nn.init.xavier_uniform_($it)" if rank > 1 else "$it.zero_()",
-            )
-            for at, rank in made.items()
-        ),
-    )
+    changes = []
+    for parameter in bad.parameters:
+        code = "nn.init.xavier_uniform_($it)" if len(parameter.shape) > 1 else "$it.zero_()"
+        at = parameter.location
+        at = part(at, 0) if callee_of(at) == "Parameter" else at
+        changes.append(Replace(at if callee_of(at) in _UNSET else None, code))
+    return Repair("", *changes)

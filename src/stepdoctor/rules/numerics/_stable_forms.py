@@ -1,6 +1,7 @@
 """Finds formulas that are written out and overflow, such as `log(1 + exp(x))`, in the source."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from stepdoctor.editing import Change, Code, Repair, Replace, part
@@ -8,6 +9,7 @@ from stepdoctor.facts import Location
 from stepdoctor.rules.written import callee_of, expressions, is_inside, name_called
 
 _NOT_TORCH = ("np.", "numpy.", "math.")
+_MAY_BE_A_MODULE = re.compile(r"(self\.)?\w+(\[.*\])?")
 _Form = tuple[str, Location, Location]
 """The template of torch's own function, its `$x`, and the innermost call that it replaces."""
 
@@ -47,7 +49,7 @@ def _forms(at: Location) -> Iterator[_Form]:
 
 
 def _of(at: Location | None, name: str, template: str, use: Location) -> Iterator[_Form]:
-    if at and (given := _input_of(at, name)) and _is_unchanged(given, use):
+    if at and (given := _input_of(at, name)) and _can_repeat(given, use):
         if "-$x" in template and isinstance(getattr(given.node, "op", None), ast.USub):
             template, given = template.replace("-$x", "$x"), part(given, 0) or given
         yield template, given, _value(at)
@@ -70,8 +72,13 @@ def _assignments(use: Location, names: set[str], first_line: int) -> list[Locati
     ]
 
 
-def _is_unchanged(given: Location, use: Location) -> bool:
-    names = {node.id for node in ast.walk(given.node or ast.Pass()) if isinstance(node, ast.Name)}
+def _can_repeat(given: Location, use: Location) -> bool:
+    """It has the same value at `use`. A model that ran again would draw other dropout masks."""
+    nodes = list(ast.walk(given.node or ast.Pass()))
+    callees = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
+    if not is_inside(given, use) and any(map(_MAY_BE_A_MODULE.fullmatch, callees)):
+        return False
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return not _assignments(use, names, given.line)
 
 

@@ -27,7 +27,7 @@ from stepdoctor.analysis.axes import as_drawn
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import location_of
 from stepdoctor.editing import Change, Code, Insert, Replace, SetArgument
-from stepdoctor.facts import Crash, TracedTensor, ancestors, within_step
+from stepdoctor.facts import Crash, TracedTensor, ancestors, ops, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 from stepdoctor.rules.written import batch_at, call_at
 
@@ -105,10 +105,12 @@ def _bare_squeeze(call: TracedTensor, crash: Crash) -> TracedTensor | None:
 
 
 def _named_dims(squeeze: TracedTensor, crash: Crash) -> Change:
-    """Those that have size 1 in a full batch too. If none was traced, the batch is the first."""
+    """Those that have size 1 in a full batch too. Without one, all but the batch's."""
     earlier = within_step(crash.usual) if crash.usual else ()
     full = next((value for value in earlier if value.site == squeeze.site), None)
     dims = [dim for dim, size in enumerate((full or squeeze).inputs[0].shape) if size == 1]
-    dims = dims if full else dims[1:]
+    if full is None:
+        is_state = squeeze.inputs[0].op in ops.RECURRENT and squeeze.inputs[0].output > 0
+        dims = [dim for dim in dims if dim != is_state]  # A state has its layers first.
     code = f".squeeze({dims[0] if len(dims) == 1 else tuple(dims)})" if dims else ""
     return Replace(call_at(squeeze), f"$input{code}")

@@ -26,7 +26,7 @@ None: it is reported only after a crash.
 import ast
 import re
 
-from stepdoctor.analysis.wording import written_at
+from stepdoctor.analysis.wording import is_layers_own, written_at
 from stepdoctor.editing import (
     Change,
     Code,
@@ -41,6 +41,7 @@ from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 _WRONG_TYPE = re.compile(
     r"must be Tensor, not (\w+)|^'(tuple|list|dict|OrderedDict|NoneType|\w*Output\w*)' object has"
     r" no attribute|invalid combination of arguments - got \((tuple|NoneType)"
+    r"|^(tuple) indices must be integers or slices, not tuple"
 )
 _RETURN_TUPLES = ops.RECURRENT | {"multi_head_attention_forward"}
 
@@ -86,7 +87,7 @@ class NotATensor(Rule):
 def _taken_out(kind: str, call: Location | None, maker: TracedTensor | None) -> list[Change]:
     if "Output" in kind:
         return [Replace(call, f"$it.{name}") for name in ("logits", "last_hidden_state")]
-    is_layers = maker is not None and maker.op in _RETURN_TUPLES and maker.location == call
+    is_layers = maker is not None and is_layers_own(maker) and maker.location == call
     indices = (0,) if is_layers else (0, 1)
     return [Replace(call, f"$it[{index}]") for index in indices if kind in ("tuple", "list")]
 
@@ -96,7 +97,7 @@ def _taken_at(failure: Location, crash: Crash) -> tuple[Location | None, TracedT
     match failure.node:
         case ast.Call(ast.Attribute(owner), [*arguments]):
             operands = [*arguments[:1], owner]
-        case ast.Call(_, [owner, *_]) | ast.Attribute(owner):
+        case ast.Call(_, [owner, *_]) | ast.Attribute(owner) | ast.Subscript(owner):
             operands = [owner]
         case _:
             operands = []
