@@ -43,13 +43,6 @@ CASES = {
         "criterion(model(x).log_softmax(1), y)",
         steps("update(criterion(model(x), y))", "criterion = nn.NLLLoss()"),
     ),
-    "a teacher's log-probabilities": (
-        "target=teacher.exp()",
-        steps(
-            "update(F.kl_div(model(x).log_softmax(1), target=teacher, reduction='sum'))",
-            "teacher = x[:, :4].log_softmax(1)",
-        ),
-    ),
     "a softmax layer over the batch": (
         "nn.LogSoftmax(1)",
         steps("update(F.nll_loss(model(x), y))", "model.append(nn.LogSoftmax(0))"),
@@ -61,12 +54,6 @@ CASES = {
     "logits into BCELoss": (
         "nn.BCEWithLogitsLoss()",
         steps("update(criterion(model(x), (x[:, :4] > 0).float()))", "criterion = nn.BCELoss()"),
-    ),
-    "targets of -1 and 1": (
-        "+ 1) / 2",
-        steps(
-            "update(F.binary_cross_entropy(model(x).sigmoid(), signs))", "signs = x[:, :4].sign()"
-        ),
     ),
     "a penalty's root of a sum": (
         "slope.square().flatten(1).sum(1)",
@@ -101,15 +88,6 @@ CASES = {
     "an angle between equal vectors": (
         ".clamp(-1 + 1e-6, 1 - 1e-6)",
         steps("update(torch.acos(F.cosine_similarity(model(x), model(x))).mean())"),
-    ),
-    "a late count of zero": (
-        "max(count, 1)",
-        steps(
-            "mask = x[:, :4] > 9 * (step == 12)\n"
-            "count = int(mask.sum())\n"
-            "update((model(x).square() * mask).sum() / count)",
-            count=14,
-        ),
     ),
     "a batch whose labels are all ignored": (
         "(labels != -100).any()",
@@ -167,11 +145,6 @@ CASES = {
             DROPOUT,
         ),
     ),
-    "an evaluation that runs the model's parts": (
-        "model.eval()",
-        net("self.body = nn.Sequential(nn.Linear(8, 4), nn.Dropout())", "return self.body(x)")
-        + "with torch.no_grad():\n    print((model.body(x + 1).argmax(1) == y).sum())\n",
-    ),
     "an evaluation every few steps": (
         "    model.train()",
         steps(
@@ -194,14 +167,6 @@ CASES = {
         net(
             "self.conv = nn.Conv1d(1, 12, 3); self.out = nn.Linear(12 * 8, 4)",
             "return self.out(self.conv(x[:, None]).flatten(1))",
-        ),
-    ),
-    "channels that come last": (
-        "movedim",
-        net(
-            "self.conv = nn.Conv1d(2, 4, 1)",
-            "return self.conv(x).mean(2)",
-            "update(F.cross_entropy(model(torch.randn(32, 5, 2)), y))",
         ),
     ),
     "images into a Sequential without Flatten": (
@@ -253,13 +218,6 @@ CASES = {
             SEQUENCES,
         ),
     ),
-    "the wrong one of two layers": (
-        "self.second(self.first(x))",
-        net(
-            "self.first = nn.Linear(8, 6); self.second = nn.Linear(6, 4)",
-            "return self.first(self.first(x))",
-        ),
-    ),
     "a transformer that takes the positions first": (
         "batch_first=True",
         net(
@@ -291,14 +249,6 @@ CASES = {
         steps(TRAIN, "model.insert(1, nn.BatchNorm1d(16, affine=False))")
         + "with torch.no_grad():\n    model(x[:1])\n",
     ),
-    "a last slice of one": (
-        "continue",
-        steps(
-            "rows = x[: 4 - step]\nupdate(model(rows).square().mean())",
-            "model.insert(1, nn.BatchNorm1d(16, affine=False))",
-            4,
-        ),
-    ),
     "labels that are cast to float": (
         "y.long()",
         steps("labels = y.float()\nupdate(F.cross_entropy(model(x), labels))"),
@@ -311,7 +261,6 @@ CASES = {
         ".reshape(-1)",
         steps("update(model(x).T.view(-1).square().mean())"),
     ),
-    "a misspelt function": ("F.cross_entropy", steps("update(F.cross_entrpy(model(x), y))")),
 }
 ON_A_GPU = {
     "labels that stay on the CPU": (

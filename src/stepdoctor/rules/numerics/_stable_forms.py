@@ -2,9 +2,10 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import count
 
-from stepdoctor.editing import Change, Code, Repair, Replace, part
+from stepdoctor.editing import Change, Code, Insert, Repair, Replace, part
 from stepdoctor.facts import Location
 from stepdoctor.rules.written import callee_of, expressions, is_inside, name_called
 
@@ -20,8 +21,23 @@ def in_stable_form(bad: Location | None) -> Change | None:
     found = {at: form for at in near if (form := next(_forms(at), None))}
     if not any(is_inside(bad, at) or bad == inner for at, (_, _, inner) in found.items()):
         return None
-    outer = (at for at in found if not any(at != other and is_inside(at, other) for other in found))
-    return Repair("", *(Replace(at, Code(found[at][0], x=found[at][1])) for at in outer))
+    changes: list[Change] = []
+    names: dict[Location, str] = {}
+    for at, (template, given, _) in found.items():
+        if any(at != other and is_inside(at, other) for other in found):
+            continue
+        if is_inside(given, at) or _can_repeat(given, at):
+            changes.append(Replace(at, Code(template, x=given)))
+            continue
+        name = names.setdefault(given, _free_name(given, names.values()))
+        changes += [Insert(f"{name} = $it", before=given), Replace(given, name)]
+        changes.append(Replace(at, template.replace("$x", name)))
+    return Repair("", *dict.fromkeys(changes))
+
+
+def _free_name(near: Location, taken: Collection[str]) -> str:
+    text, names = "".join(near.source.lines), (f"logits{n if n > 1 else ''}" for n in count(1))
+    return next(name for name in names if name not in taken and not re.search(rf"\b{name}\b", text))
 
 
 def _may_be_one(node: ast.AST) -> bool:
@@ -30,26 +46,26 @@ def _may_be_one(node: ast.AST) -> bool:
 
 def _forms(at: Location) -> Iterator[_Form]:
     if callee_of(at) == "log" and (inner := _input_of(at, "log")):
-        yield from _of(_beside_one(inner, ast.Add), "exp", "F.softplus($x)", at)
-        yield from _of(inner, "sigmoid", "F.logsigmoid($x)", at)
-        yield from _of(_beside_one(inner, ast.Sub), "sigmoid", "F.logsigmoid(-$x)", at)
-        yield from _of(inner, "softmax", f"$x.log_softmax({_options(inner)})", at)
+        yield from _of(_beside_one(inner, ast.Add), "exp", "F.softplus($x)")
+        yield from _of(inner, "sigmoid", "F.logsigmoid($x)")
+        yield from _of(_beside_one(inner, ast.Sub), "sigmoid", "F.logsigmoid(-$x)")
+        yield from _of(inner, "softmax", f"$x.log_softmax({_options(inner)})")
         if options := _options(inner):
-            yield from _of(_input_of(inner, "sum"), "exp", f"$x.logsumexp({options})", at)
+            yield from _of(_input_of(inner, "sum"), "exp", f"$x.logsumexp({options})")
     elif callee_of(at) == "log1p":
-        yield from _of(_input_of(at, "log1p"), "exp", "F.softplus($x)", at)
+        yield from _of(_input_of(at, "log1p"), "exp", "F.softplus($x)")
     elif isinstance(at.node, ast.BinOp) and isinstance(at.node.op, ast.Div):
         above, below = at.of(at.node.left), _value(at.of(at.node.right))
         if _is_one(at.node.left):
-            yield from _of(_beside_one(below, ast.Add), "exp", "torch.sigmoid(-$x)", at)
+            yield from _of(_beside_one(below, ast.Add), "exp", "torch.sigmoid(-$x)")
         elif _is_same(above, _beside_one(below, ast.Add)):
-            yield from _of(above, "exp", "torch.sigmoid($x)", at)
+            yield from _of(above, "exp", "torch.sigmoid($x)")
         elif _is_same(above, _input_of(below, "sum")) and part(below, "keepdim"):
-            yield from _of(above, "exp", f"$x.softmax({_options(below, 'keepdim')})", at)
+            yield from _of(above, "exp", f"$x.softmax({_options(below, 'keepdim')})")
 
 
-def _of(at: Location | None, name: str, template: str, use: Location) -> Iterator[_Form]:
-    if at and (given := _input_of(at, name)) and _can_repeat(given, use):
+def _of(at: Location | None, name: str, template: str) -> Iterator[_Form]:
+    if at and (given := _input_of(at, name)):
         if "-$x" in template and isinstance(getattr(given.node, "op", None), ast.USub):
             template, given = template.replace("-$x", "$x"), part(given, 0) or given
         yield template, given, _value(at)
@@ -76,7 +92,7 @@ def _can_repeat(given: Location, use: Location) -> bool:
     """It has the same value at `use`. A model that ran again would draw other dropout masks."""
     nodes = list(ast.walk(given.node or ast.Pass()))
     callees = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
-    if not is_inside(given, use) and any(map(_MAY_BE_A_MODULE.fullmatch, callees)):
+    if any(map(_MAY_BE_A_MODULE.fullmatch, callees)):
         return False
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     return not _assignments(use, names, given.line)
