@@ -1,8 +1,10 @@
 """Answers "where did this value leave the graph", and words the answer."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from stepdoctor.analysis.syntax import assigned_by, names_in, stored_in
 from stepdoctor.analysis.wording import defined_at
 from stepdoctor.facts import Location, TracedTensor, ancestors, ops
 
@@ -32,12 +34,27 @@ def cuts_behind(start: TracedTensor) -> Iterator[TracedTensor]:
 
 
 def cuts_of_loss(loss: TracedTensor) -> Iterator[TracedTensor]:
-    """For a loss that reaches no weight, a list of numbers may lead to the cut too."""
+    """Also those behind a list or an array, where the source bears out the guess."""
     yield from cuts_behind(loss)
     for value in ancestors(loss):
         source = value.likely_from
-        if source and source.op == "item" and source.step == value.step and len(value.shape) == 1:
+        if source and source.step == value.step and _flows(source.location, defined_at(value)):
             yield from (v for v in ancestors(source) if v.is_cut)
+
+
+def _flows(start: Location | None, end: Location | None) -> bool:
+    """A chain of variables leads from one statement to a later one of the same function."""
+    if start is None or end is None or start.file != end.file or start.scope is not end.scope:
+        return False
+    reached: set[str] = set()
+    for at in start.nearby(lambda node: not hasattr(node, "body")):
+        is_reached = not reached.isdisjoint(names_in(at.node))
+        if at.statement is end.statement:
+            return is_reached or end.statement is start.statement
+        if at.statement is start.statement or is_reached:
+            store = stored_in(at.statement)
+            reached |= set(map(ast.unparse, [*assigned_by(at.statement), *(store or ())[:1]]))
+    return False
 
 
 def after_cuts(start: TracedTensor) -> Iterator[TracedTensor]:

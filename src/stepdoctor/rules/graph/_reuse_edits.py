@@ -6,7 +6,7 @@ from functools import partial
 from textwrap import indent
 
 from stepdoctor.analysis.calls import first_input, in_order
-from stepdoctor.analysis.syntax import names_in
+from stepdoctor.analysis.syntax import names_in, stored_in
 from stepdoctor.editing import (
     Alternative,
     Change,
@@ -24,6 +24,7 @@ from stepdoctor.editing.blocks import Repeat
 from stepdoctor.editing.searching import (
     after_loops,
     block_of,
+    call_of,
     frame_beside,
     holds,
     parent,
@@ -70,6 +71,8 @@ def _restarted(
 ) -> Iterator[list[Change | None]]:
     """A running sum starts afresh in each step, and a state is detached between steps."""
     old, use = next(iter(uses.items()))
+    if (store := _growing_list(use)) and (backward := frame_beside(crash.stack, store)):
+        yield [Insert(Code("$store.clear()", store=store), after=backward)]
     for at in old.stack:
         taken, backward = frame_beside(use.stack, at), frame_beside(crash.stack, at)
         names = _carried_names(at, taken)
@@ -87,6 +90,16 @@ def _restarted(
             guarded = f"if {name} is not None:\n" + indent(code, "    ")
             yield [Insert(guarded, before=after_loops(taken, None))]
         return
+
+
+def _growing_list(use: TracedTensor) -> Location | None:
+    """`losses` in `torch.stack(losses)`, if the script appends to it."""
+    given = part(call_of(use.location, "stack", "cat", "sum"), 0)
+    appends = (stored_in(node) for node in given.source.statements) if given else ()
+    is_filled = given and any(
+        ast.unparse(store) == given.code for store, _ in filter(None, appends)
+    )
+    return given if is_filled else None
 
 
 def _carried_names(made: Location, taken: Location | None) -> list[str]:

@@ -38,11 +38,8 @@ class KeepGraph(Change):
         if self.cut and self.entry and self.entry.file == self.cut.file:
             entry = _whole(document, located(self.entry)[1])
             rewriter.rewrite(entry)
-            rewriter.drop_flag(self.entry, entry)
         if whole not in rewriter.seen:
             rewriter.rewrite(whole)
-        if self.cut:
-            rewriter.drop_flag(self.cut, whole)
         for old, new in rewriter.changed.items():
             match document.parents[old]:
                 case ast.Assign([target]) if self.cut and document.code(target) == new:
@@ -53,6 +50,20 @@ class KeepGraph(Change):
             return "compute it in torch calls, and keep its graph"
         ((old, new),) = rewriter.changed.items()
         return f"replace {quoted(document.code(old))} with {quoted(new)}"
+
+
+def restarts(at: Location | None) -> list[Change]:
+    """Deletes what gave its result `requires_grad` by hand, which would cut the graph again."""
+    name = at.target() if at else ""
+
+    def is_restart(node: ast.stmt) -> bool:
+        if not isinstance(node, ast.Assign):
+            return False
+        target, wrapped = ast.unparse(node.targets[0]), _wrapped(node.value)
+        is_rewrap = wrapped and wrapped[0] == "tensor" and ast.unparse(wrapped[1]) == name == target
+        return bool(is_rewrap) or target == f"{name}.requires_grad"
+
+    return [Delete(each) for each in at.nearby(is_restart)] if at and name else []
 
 
 def outermost_copy(at: Location) -> Location | None:
@@ -98,13 +109,6 @@ class _Rewriter:
     def rewrite(self, node: ast.expr, follows: bool = False) -> None:
         if node not in self.seen and (new := self._new(node, follows)) != self._document.code(node):
             self.changed[node] = new
-
-    def drop_flag(self, file: Location, node: ast.expr) -> None:
-        """`loss.requires_grad = True` is an error once the loss has a graph."""
-        flag = f"{file.of(node).target()}.requires_grad"
-        for each in own_nodes(self._document.scope(node)):
-            if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == flag:
-                Delete(file.of(each)).make(self._draft)
 
     def _new(self, node: ast.expr, follows: bool) -> str:
         """With `follows`, the value is a Python or NumPy one."""

@@ -55,6 +55,8 @@ _FLAT_SOMEWHERE = ops.group(
 _BETWEEN = ops.REARRANGES | {"batch_norm", "layer_norm", "dropout"}
 
 _UNSCALED = 20  # An input below minus this comes from unscaled data or too high a rate.
+_ON_OUTPUT = "remove it; or, if the output must be positive, use softplus, which always has a slope"
+_HIDDEN = "scale the data and check the initial weights, or use leaky_relu, which has a slope"
 
 
 class DeadActivation(Rule):
@@ -72,18 +74,18 @@ class DeadActivation(Rule):
             if call.inputs[0].is_zero:
                 continue  # The layer before it is all zeros: that is zero-initialisation's.
             late = ", and lower the learning rate that drove it there" if since else ""
+            output = _as_output(call, self._loss)
             yield Diagnosis(
                 "note" if since and summary.learning.is_smoke_test else "warning",
                 written_at(call),
                 message=f"this {called(call)} is dead: it passes no gradient",
                 label=f"its output is {value_range(call)}",
                 evidence=[f"its input is {value_range(call.inputs[0])}", evidence],
-                fix="remove it from an output, or use one that always has a slope, such as"
-                f" softplus or leaky_relu; scale the input{late}",
+                fix=_ON_OUTPUT if output else _HIDDEN + late,
                 related=[(call.location, "runs here")],
                 step=since,
                 subjects=parameters,
-                edits=_on_output(call, self._loss) if self._loss else (),
+                edits=_edits(output, self._loss) if output and self._loss else (),
             )
 
 
@@ -106,12 +108,14 @@ def _is_activation(call: TracedTensor) -> bool:
     return in_model and not (is_margin or is_open) and source.parameter is None and call.numel > 1
 
 
-def _on_output(dead: TracedTensor, loss: TracedTensor) -> list[Alternative]:
+def _as_output(dead: TracedTensor, loss: TracedTensor | None) -> TracedTensor | None:
     """Only a ReLU after the last layer is the cause itself. Elsewhere, its input is."""
-    after_layers = ancestors(loss, lambda value: not applies_parameters(value))
+    after_layers = ancestors(loss, lambda value: not applies_parameters(value)) if loss else ()
     call = next((value for value in after_layers if value.site == dead.site), None)
-    if call is None or call.op != "relu" or (dead.inputs[0].min or 0) < -_UNSCALED:
-        return []
+    return call if dead.op == "relu" and (dead.inputs[0].min or 0) > -_UNSCALED else None
+
+
+def _edits(call: TracedTensor, loss: TracedTensor) -> list[Alternative]:
     targets = (each.operand("target") for each in loss_calls(loss))
     is_positive = all(t and t.is_float and (t.min or 0) >= 0 for t in targets)
     soft = other_activation(call, "Softplus", "F.softplus")

@@ -26,12 +26,13 @@ Straight-through estimators are quiet, and so is any weight that has a gradient 
 
 import ast
 
-from stepdoctor.analysis.stalled_parameters import zeroings
+from stepdoctor.analysis.stalled_parameters import optimized_parameters, zeroings
 from stepdoctor.analysis.wording import written_at
 from stepdoctor.editing import (
     Alternative,
     Insert,
     Replace,
+    Unwrap,
     part,
 )
 from stepdoctor.editing.searching import (
@@ -41,6 +42,10 @@ from stepdoctor.facts import RunSummary, TracedTensor, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
 
 _STEPS = ops.group("round floor ceil trunc sign sgn floordiv floor_divide")
+_BEFORE = "train on the values before this call, and keep it for the metric"
+_STRAIGHT_THROUGH = (
+    "use a straight-through estimator, `z + (z.round() - z).detach()`, or a smooth stand-in"
+)
 
 
 class FlatFunction(Rule):
@@ -48,6 +53,7 @@ class FlatFunction(Rule):
         for call, parameters, since, evidence in zeroings(summary):
             if call.op not in _STEPS and not call.arg("rounding_mode"):
                 continue
+            is_last = not any(p.steps_with_nonzero_grad for p in optimized_parameters(summary))
             yield Diagnosis(
                 "error",
                 written_at(call),
@@ -57,12 +63,14 @@ class FlatFunction(Rule):
                     f"{call.op} is not differentiable: its slope is zero everywhere",
                     evidence,
                 ],
-                fix="use a straight-through estimator, `z + (z.round() - z).detach()`, or a smooth"
-                " stand-in",
+                fix=f"{_BEFORE}; or {_STRAIGHT_THROUGH}" if is_last else _STRAIGHT_THROUGH,
                 step=since,
                 count=parameters[0].steps_measured,
                 subjects=parameters,
-                edits=[_straight_through(call)],
+                edits=[
+                    Unwrap(call_of(call.location, call.op)) if is_last else None,
+                    _straight_through(call),
+                ],
             )
 
 

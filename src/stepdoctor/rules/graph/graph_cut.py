@@ -102,9 +102,7 @@ class GraphCut(Rule):
             unreached = set(trainable) if is_total else without_grad - set(reached)
             if backward.root is None or not unreached:
                 continue
-            has_weights = any(parameters_behind(backward.root))
-            cuts = cuts_behind(backward.root) if has_weights else cuts_of_loss(backward.root)
-            for cut in islice(cuts, _MOST_CUTS):
+            for cut in islice(cuts_of_loss(backward.root), _MOST_CUTS):
                 affected = [p for p in parameters_behind(cut) if p in unreached]
                 if affected and is_total:
                     # Once is a placeholder for a batch with nothing to learn from.

@@ -87,8 +87,8 @@ def _stepped(step: OptimizerStep, crash: Crash, evidence: list[str]) -> Diagnosi
     update, loss = f"{step.optimizer.name}.step()", first_input(crash.call)
     # With no new forward pass, it is one pass that serves several updates.
     has_new_pass = loss is None or any(map(applies_parameters, within_step(loss)))
-    is_carried = previous is not None and previous.location == crash.location and has_new_pass
-    if saver and is_carried and saver.step < crash.step:
+    is_again = previous is not None and previous.location == crash.location
+    if saver and is_again and has_new_pass and saver.step < crash.step:
         return Diagnosis(
             "error",
             saver.location,
@@ -110,8 +110,10 @@ def _stepped(step: OptimizerStep, crash: Crash, evidence: list[str]) -> Diagnosi
         message=f"{update} changes weights in place that a later backward call still needs",
         label="updates the weights",
         evidence=evidence,
-        fix=f"compute the second loss after {update}",
-        edits=[forward_after(step, crash)],
+        fix=f"run the forward pass again after each {update}"
+        if is_again
+        else f"compute the second loss after {update}",
+        edits=carried_edits(crash) if is_again else [forward_after(step, crash)],
         related=[(location_of(saver), "used the old weights"), (crash.location, "needs them here")],
     )
 

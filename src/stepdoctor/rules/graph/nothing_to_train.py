@@ -35,11 +35,8 @@ from stepdoctor.analysis.stalled_parameters import (
     written_parameters,
 )
 from stepdoctor.analysis.wording import count, location_of, made_at, names
-from stepdoctor.editing import Alternative, Code, Insert, function, loop, part
-from stepdoctor.editing.searching import after_loops, call_of, frame_beside, holds, with_module
 from stepdoctor.facts import (
     Crash,
-    Location,
     OptimizerInfo,
     ParameterInfo,
     RunSummary,
@@ -50,6 +47,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
+from stepdoctor.rules.graph._freeze_edits import require_gradients, switch_on, unfreeze
 
 _LEAST_UPDATES = 3  # A script may step once before it unfreezes anything.
 _MOST_OPTIMIZERS = 8  # A script may make one for each step.
@@ -98,15 +96,7 @@ class NothingToTrain(Rule):
                 fix="call `requires_grad_(True)` on what is to be optimised, before this line",
                 step=0,
                 subjects=held,
-                edits=[
-                    [
-                        Insert(
-                            Code("$tensor.requires_grad_(True)", tensor=each),
-                            before=optimizer.location,
-                        )
-                        for each in _listed(part(optimizer.location, 0))
-                    ]
-                ],
+                edits=[require_gradients(optimizer)],
                 affects=[*held, *self._behind, *summary.unoptimized_parameters],
             )
             return
@@ -126,7 +116,7 @@ class NothingToTrain(Rule):
                 f"no weight changed in {count(optimizer.steps, 'update')}",
             ],
             fix=_UNFREEZE,
-            edits=[_unfreeze(meant, optimizer)],
+            edits=[unfreeze(frozen, optimizer)],
             related=[(optimizer.location, "holds nothing trainable")],
             step=0,
             subjects=frozen,
@@ -143,7 +133,7 @@ class NothingToTrain(Rule):
                 label=f"freezes {frozen[-1].name} too",
                 evidence=[f"requires_grad is False for all of them: {names(frozen)}"],
                 fix=_UNFREEZE,
-                edits=[_unfreeze(frozen[-1], None, crash.location)],
+                edits=[unfreeze(frozen[::-1], None, crash.location)],
                 related=[(crash.location, "fails: the list is empty")],
             )
 
@@ -166,7 +156,7 @@ class NothingToTrain(Rule):
                 ],
                 fix="use `with torch.no_grad():` around the evaluation, or call"
                 " `torch.set_grad_enabled(True)` before training",
-                edits=[_switch_on(crash.grad_disabled_at, crash)],
+                edits=[switch_on(crash.grad_disabled_at, crash)],
                 related=[failure],
             )
         elif frozen := frozen_near(loss) or (parameters_behind(loss) if never_had_graph else []):
@@ -181,8 +171,8 @@ class NothingToTrain(Rule):
                 label=f"freezes {meant.name} too",
                 evidence=[f"requires_grad is False for all {total}: {names(frozen)}"],
                 fix="freeze only what must stay fixed, or call"
-                f" `{(meant.module or meant).name}.requires_grad_(True)` after",
-                edits=[_unfreeze(meant, next(holders, None))],
+                f" `{(meant.module or meant).name}.requires_grad_(True)` after the freeze",
+                edits=[unfreeze([meant, *frozen], next(holders, None))],
                 related=[failure],
             )
         elif never_had_graph and not any(value.op == "unknown" for value in ancestors(loss)):
@@ -196,44 +186,3 @@ class NothingToTrain(Rule):
                 " `nn.Parameter`",
                 related=[failure],
             )
-
-
-def _unfreeze(
-    last: ParameterInfo, optimizer: OptimizerInfo | None, built_at: Location | None = None
-) -> Alternative:
-    """The part that the optimizer was given; or else the new layers nearest to the loss."""
-    if last.module is None:
-        return None
-    built_at, held = built_at or location_of(optimizer), optimizer.parameters if optimizer else []
-    *parts, root = last.module.ancestry
-    shared = [
-        up for up in parts if held and all(p.module and up in p.module.ancestry for p in held)
-    ]
-    has_loaded = any(p.module and p.module.loaded for p in held)
-    new = [up for up in parts if has_loaded and not up.loaded]
-    given = part(call_of(part(built_at, 0), "parameters"), "receiver")
-    frozen = after_loops(last.frozen_at, built_at)
-    is_later = (
-        frozen and frame_beside([frozen], built_at) and built_at and frozen.line > built_at.line
-    )
-    near = frozen if is_later else built_at
-    if given and (shared or not parts):
-        code = Code("$part.requires_grad_(True)", part=given)
-    else:
-        module = next(iter(shared or new[-1:] or parts), root)
-        code = with_module("{}.requires_grad_(True)", module, near)
-    return Insert(code, after=near) if is_later else Insert(code, before=near)
-
-
-def _switch_on(switch: Location, crash: Crash) -> Alternative:
-    """At the end of the function that evaluates, or else in each turn of the training loop."""
-    code = "torch.set_grad_enabled(True)"
-    if frame_beside(crash.stack, switch) is None:
-        return Insert(code, last_in=function(switch))
-    start = loop(frame_beside(crash.stack, switch))
-    is_inside = holds(start, switch)
-    return Insert(code, first_in=start) if is_inside else Insert(code, before=start)
-
-
-def _listed(items: Location | None) -> list[Location]:
-    return [items.of(each) for each in getattr(items.node, "elts", ())] if items else []

@@ -23,12 +23,15 @@ from stepdoctor.editing.searching import (
     after_loops,
     call_of,
     called_name,
+    frame_beside,
     parent,
     parent_statement,
     shared_frames,
     with_module,
 )
 from stepdoctor.facts import Location, ModuleInfo, OptimizerInfo, ParameterInfo, Stack
+
+_SIZED = ("Linear", "Conv1d", "Conv2d", "Conv3d")
 
 
 def given_to(optimizer: OptimizerInfo) -> Location | None:
@@ -47,10 +50,12 @@ def add_parameters(optimizer: OptimizerInfo, missing: list[ParameterInfo]) -> li
     modules = [owner for owner in owners if owner]
     if given is None or len(modules) < len(owners):
         return []
-    if call_of(given, "parameters") and len(modules) == 1:
+    made = (frame_beside(module.created_at, at) for module in modules)
+    last = max(filter(None, [at, *made]), key=lambda each: each.line)
+    if call_of(given, "parameters") and len(modules) == 1 and last is at:
         return [Replace(given, with_module("[*$it, *{}.parameters()]", modules[0], at))]
-    group = "$target.add_param_group({{'params': {}.parameters()}})".replace("'", '"')
-    return [[Insert(with_module(group, module, at), after=at) for module in modules]]
+    group = optimizer.name + '.add_param_group({{"params": {}.parameters()}})'
+    return [[Insert(with_module(group, module, at), after=last) for module in modules]]
 
 
 def take_current(
@@ -115,10 +120,13 @@ def build_in_init(weight: ParameterInfo) -> list[Alternative]:
     attribute = name.removeprefix("self.")
     attribute += "_layer" * (attribute in taken and not name.startswith("self."))
     codes = [Code(f"self.{attribute} = $layer", layer=at)]
-    if module and module.kind == "Linear" and len(weight.shape) == 2 and (second := part(at, 1)):
-        # Its number of inputs is read from the data.
-        codes.append(Code(f"self.{attribute} = nn.Linear({weight.shape[1]}, $size)", size=second))
-        codes.append(Code(f"self.{attribute} = nn.Linear({weight.shape[1]}, {weight.shape[0]})"))
+    if (kind := called_name(at.node)) in _SIZED and at.node.args[1:] and len(weight.shape) > 1:
+        # Its sizes are read from the data, so they are given as this run had them.
+        outputs, inputs = weight.shape[:2]
+        rest = "".join(f", {ast.unparse(each)}" for each in (*at.node.args[2:], *at.node.keywords))
+        for size in ("$outputs", outputs):
+            template = f"self.{attribute} = nn.{kind}({inputs}, {size}{rest})"
+            codes.append(Code(template, outputs=part(at, 1)))
     return [[Insert(code, last_in=init), Replace(at, f"self.{attribute}")] for code in codes]
 
 

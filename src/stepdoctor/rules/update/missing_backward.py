@@ -81,7 +81,8 @@ class MissingBackward(KnowsUpdates, Rule):
             if call.requires_grad and not call.in_place:
                 used = (v.parameter for v in call.inputs if v.parameter and v.parameter.optimized)
                 self._used_in |= dict.fromkeys(used, trace.step)
-                self._loss = call if call.numel == 1 else self._loss
+                is_total = call.location and isinstance(call.location.statement, ast.AugAssign)
+                self._loss = call if call.numel == 1 and not is_total else self._loss
 
     def on_summary(self, summary: RunSummary) -> RuleOutput:
         for history in self.histories(summary):

@@ -96,7 +96,11 @@ def _looks_forgotten(parameter: ParameterInfo, backward: TracedBackward) -> bool
         return False
     follows_trained = any(p.optimized and p.module for p in reached_parameters(use))
     is_move = written and written.by_library and "data" in written.op  # As `Module.to` does.
-    was_set_by_hand = written and written.location != module.location and not is_move
+    # A module of the script's own draws its parameters in the statement that makes them.
+    own = (module.location, None if module.is_builtin else parameter.location)
+    lines = {(at.file, at.line) for at in own if at}
+    at = written.location if written else None
+    was_set_by_hand = at and (at.file, at.line) not in lines and not is_move
     return follows_trained and not was_set_by_hand
 
 
