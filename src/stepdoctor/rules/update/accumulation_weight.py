@@ -35,7 +35,6 @@ import math
 from stepdoctor.analysis.harm import has_failed
 from stepdoctor.analysis.wording import number
 from stepdoctor.editing import (
-    Alternative,
     Replace,
     part,
 )
@@ -59,7 +58,6 @@ from stepdoctor.rules.update._scalings import Scaling, scalings_of_mean, undone
 
 _SAME = 0.01  # Relative: above the rounding of half precision.
 _HIGH_RATE = 0.5  # For SGD, once it is multiplied by the number of batches.
-_ITEMS = "num_items_in_batch"  # What the `Trainer` of transformers passes to a loss.
 _RESCALES = ops.group("div mul foreach_div foreach_mul")
 
 
@@ -80,7 +78,8 @@ class AccumulationWeight(Rule):
         first, second = traced[:2]
         is_alike = len({call.location for call in calls}) == 1 and first.reached == second.reached
         if is_alike and first.root and any(map(second.before.get, first.reached)):
-            self._passes, self._seen, self._backward = len(calls), None, first.location
+            self._passes, self._seen = len(calls), None
+            self._backward = call_of(first.location, "backward")
             mean = scalings_of_mean(first.root)
             if mean and not any(map(_rescales_gradient, trace.values)):
                 own = [s for s in mean[1] if not (first.scaled and s.call is first.root)]
@@ -126,7 +125,7 @@ class AccumulationWeight(Rule):
                 step=0,
                 subjects=step.optimizer.parameters,
                 setting=setting,
-                edits=[_divided(loss, self._backward, passes)],
+                edits=[Replace(part(self._backward, "receiver"), f"$it / {passes}")],
             )
 
 
@@ -136,11 +135,3 @@ def _is(factor: float, wanted: float) -> bool:
 
 def _rescales_gradient(call: TracedTensor) -> bool:
     return call.op in _RESCALES and any(source_of(v).op == "grad" for v in call.inputs)
-
-
-def _divided(loss: TracedTensor, backward: Location | None, passes: int) -> Alternative:
-    at = None if loss.by_library else loss.location
-    taken = [each.arg for each in at.scope.args.args] if at and at.scope else []
-    if _ITEMS in taken and call_of(at, loss.op) and not part(at, "reduction"):
-        return Replace(at, f'$callee($args, reduction="sum") / {_ITEMS}')
-    return Replace(part(call_of(backward, "backward"), "receiver"), f"$it / {passes}")

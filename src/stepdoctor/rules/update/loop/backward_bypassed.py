@@ -28,8 +28,6 @@ It is quiet where the helper would do nothing to the loss, where the script divi
 and for a further backward call beside the helper's, as for an adversarial example.
 """
 
-from stepdoctor.editing import Code, Replace, variable
-from stepdoctor.editing.searching import call_of
 from stepdoctor.facts import (
     Accumulation,
     AccumulationSet,
@@ -92,10 +90,4 @@ def _diagnose(
         ],
         step=backward.step,
         subjects=backward.reached,
-        edits=[
-            Replace(
-                call_of(backward.location, "backward"),
-                Code("$helper.backward($receiver)", helper=variable(helper.stack)),
-            )
-        ],
     )
