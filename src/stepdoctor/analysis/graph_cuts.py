@@ -36,7 +36,8 @@ def cuts_behind(start: TracedTensor) -> Iterator[TracedTensor]:
 def cuts_of_loss(loss: TracedTensor) -> Iterator[TracedTensor]:
     """Also those behind a list or an array, where the source bears out the guess."""
     yield from cuts_behind(loss)
-    for value in ancestors(loss):
+    guesses = {value.location: value for value in ancestors(loss) if value.likely_from}
+    for value in guesses.values():
         source = value.likely_from
         if source and source.step == value.step and _flows(source.location, defined_at(value)):
             yield from (v for v in ancestors(source) if v.is_cut)
@@ -47,7 +48,8 @@ def _flows(start: Location | None, end: Location | None) -> bool:
     if start is None or end is None or start.file != end.file or start.scope is not end.scope:
         return False
     reached: set[str] = set()
-    for at in start.nearby(lambda node: not hasattr(node, "body")):
+    lines = range(start.statement.lineno if start.statement else start.line, end.line + 1)
+    for at in start.nearby(lambda node: node.lineno in lines and not hasattr(node, "body")):
         is_reached = not reached.isdisjoint(names_in(at.node))
         if at.statement is end.statement:
             return is_reached or end.statement is start.statement

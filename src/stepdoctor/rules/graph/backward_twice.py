@@ -40,7 +40,7 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._reuse_edits import carried_edits
+from stepdoctor.rules.graph._edits.reuse import carried_edits
 
 
 class BackwardTwice(Rule):

@@ -44,7 +44,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._layer_edits import without_layer
+from stepdoctor.rules.graph._edits.layers import without_layer
 
 _UNCHANGED = (ops.REARRANGES - {"cat", "stack"}) | {"dropout"}
 _SQUASHES = {

@@ -46,7 +46,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._layer_edits import is_alone, other_activation, without_layer
+from stepdoctor.rules.graph._edits.layers import is_alone, other_activation, without_layer
 
 _FLAT_SOMEWHERE = ops.group(
     "relu relu6 clamp clamp_min clamp_max hardtanh hardsigmoid threshold sigmoid tanh softplus"

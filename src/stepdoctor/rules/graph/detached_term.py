@@ -48,7 +48,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._cut_edits import cut_edits
+from stepdoctor.rules.graph._edits.cuts import cut_edits
 
 _SAME_AMOUNT, _SAME_RATIO = 1e-5, 1e-6  # Relative, and just above float32's rounding.
 

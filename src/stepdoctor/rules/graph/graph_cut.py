@@ -56,7 +56,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._cut_edits import cut_edits
+from stepdoctor.rules.graph._edits.cuts import cut_edits
 
 _MOST_BACKWARDS, _MOST_CUTS = 2, 40  # To examine for one update, as each costs a walk.
 _LEAST_MEASUREMENTS = 2  # One batch may leave a branch of the model unused.

@@ -40,7 +40,7 @@ from stepdoctor.editing.searching import (
 )
 from stepdoctor.facts import Crash, OptimizerStep, TracedTensor, within_step
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._reuse_edits import carried_edits, forward_after
+from stepdoctor.rules.graph._edits.reuse import carried_edits, forward_after
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 

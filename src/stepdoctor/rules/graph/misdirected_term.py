@@ -46,7 +46,7 @@ from stepdoctor.facts import (
     reached_parameters,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._cut_edits import cut_edits
+from stepdoctor.rules.graph._edits.cuts import cut_edits
 
 _MOST_LAYERS = 4  # To examine in one term, as each costs a walk.
 _LEAST_MISSES = 3  # With fewer, the other optimizer's turn may be yet to come.

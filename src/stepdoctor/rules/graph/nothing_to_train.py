@@ -47,7 +47,7 @@ from stepdoctor.facts import (
     parameters_behind,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._freeze_edits import require_gradients, switch_on, unfreeze
+from stepdoctor.rules.graph._edits.freezes import require_gradients, switch_on, unfreeze
 
 _LEAST_UPDATES = 3  # A script may step once before it unfreezes anything.
 _MOST_OPTIMIZERS = 8  # A script may make one for each step.

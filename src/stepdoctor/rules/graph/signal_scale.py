@@ -53,7 +53,7 @@ from stepdoctor.facts import (
     source_of,
 )
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._layer_edits import other_activation, redrawn, without_layer
+from stepdoctor.rules.graph._edits.layers import other_activation, redrawn, without_layer
 
 # Of the first spread. Six plain ReLU layers, which do train, leave 5e-3. Adam copes with less.
 _FADED, _FADED_FOR_SGD = 3e-4, 2e-3

@@ -50,7 +50,7 @@ from stepdoctor.editing.searching import (
 )
 from stepdoctor.facts import ParameterInfo, Trace, TracedBackward, TracedTensor, ancestors, ops
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._tensor_code import outermost_copy
+from stepdoctor.rules.graph._edits.tensor_code import outermost_copy
 
 _LOSS_LIKE = ops.LOSSES | ops.group("log log_softmax pow square abs softplus log_sigmoid norm")
 

@@ -56,7 +56,7 @@ from stepdoctor.rules.graph._dropped_terms import (
     is_optional,
     left_out_at,
 )
-from stepdoctor.rules.graph._output_edits import include_terms, use_output
+from stepdoctor.rules.graph._edits.outputs import include_terms, use_output
 
 _LEAST_MEASUREMENTS = 5  # A few batches may leave a branch unused.
 _LAST_STEP = 3  # Later traces would show the same calls.

@@ -36,7 +36,7 @@ from stepdoctor.analysis.stalled_parameters import (
 from stepdoctor.analysis.wording import count, location_of, names
 from stepdoctor.facts import RunSummary, ancestors
 from stepdoctor.rules.base import Diagnosis, Rule, RuleOutput
-from stepdoctor.rules.graph._layer_edits import redrawn
+from stepdoctor.rules.graph._edits.layers import redrawn
 
 _LEAST_UPDATES = 5  # Units that can come apart have done so by then.
 _MOST_SHOWN = 3  # More lines would say nothing new.

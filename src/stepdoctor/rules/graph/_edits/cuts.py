@@ -19,7 +19,7 @@ from stepdoctor.editing import (
 from stepdoctor.editing.blocks import Without
 from stepdoctor.editing.searching import call_of, called_name, frame_beside, holds, parent
 from stepdoctor.facts import Location, TracedTensor, ancestors, ops, source_of
-from stepdoctor.rules.graph._tensor_code import KeepGraph, restarts
+from stepdoctor.rules.graph._edits.tensor_code import KeepGraph, restarts
 
 _AFTER_THRESHOLD = ("float", "double", "to", "type", "type_as", "requires_grad_")
 _MOST_RESTARTS = 8  # The numbers nearest to the loss, among which a script restarts its graph.

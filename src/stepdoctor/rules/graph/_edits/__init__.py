@@ -1,0 +1,1 @@
+"""The edits that the rules about the graph attach to their fixes."""
