@@ -1,6 +1,7 @@
 """From one location to another that an edit needs. Each gives None where there is none."""
 
 import ast
+import re
 
 from stepdoctor.editing.document import Document, Function, document_of
 from stepdoctor.editing.names import imports
@@ -71,6 +72,23 @@ def variable(made_at: Stack | Location | None) -> tuple[Location, ...]:
         ):
             break
     return tuple(found)
+
+
+def assigned(near: Location | None, pattern: str) -> tuple[Location, ...]:
+    """The variables of this file whose value's text matches, from the top."""
+    found = [
+        near.of(node.targets[0])
+        for node in (near.source.statements if near else ())
+        if near and isinstance(node, ast.Assign) and re.match(pattern, ast.unparse(node.value))
+    ]
+    return tuple(sorted(found, key=lambda at: at.line))
+
+
+def later(*places: Location | None) -> Location | None:
+    """The last of those that are in the first one's function."""
+    known = [at for at in places if at]
+    own = (at for at in known if (at.file, at.scope) == (known[0].file, known[0].scope))
+    return max(own, key=lambda at: at.line, default=None)
 
 
 def _around(at: Location | None) -> list[ast.AST]:

@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import accumulate
 
 from stepdoctor.facts import Location, Source
+from stepdoctor.facts.location import Function as Function
 from stepdoctor.facts.location import compiled_quietly
 
 Node = ast.stmt | ast.expr | ast.keyword
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Unsafe(Exception):

@@ -13,6 +13,8 @@ _LONGEST_QUOTE = 48
 _IGNORE_COMMENT = re.compile(r"#.*?\bstepdoctor:\s*ignore(?![\w-])\s*(?:\[([^\]]*)\])?")
 _NO_FILE = "<stepdoctor source>"
 
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
 
 def compiled_quietly(source: str | ast.Module, flags: int) -> Any:
     """Python has given its warnings already. `catch_warnings` would make the script's repeat."""

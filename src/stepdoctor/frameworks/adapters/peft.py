@@ -4,7 +4,7 @@ import re
 from types import ModuleType
 from typing import Any
 
-from stepdoctor.editing import Delete, Move, Replace, SetArgument, Unwrap
+from stepdoctor.editing import Delete, Move, SetArgument, Unwrap
 from stepdoctor.editing.values import python_text
 from stepdoctor.facts import ModuleInfo, ParameterInfo, innermost, parameters_behind
 from stepdoctor.frameworks.adapter import Adapter, Advice, Calls, Choice, Problem
@@ -81,21 +81,13 @@ class Peft(Adapter):
         if problem.rule == "base-model-reloaded":
             source = python_text(problem.setting.better) if problem.setting else "folder"
             fix = f"add the adapter with `PeftModel.from_pretrained({{model}}, {source})`"
-            edit = Replace(problem.location, f"peft.PeftModel.from_pretrained($it, {source})")
-            return Advice(fix=filled(fix, problem), edits=[edit]) if is_adapters else None
+            return Advice(fix=filled(fix, problem)) if is_adapters else None
         if problem.rule == "untrained-weights" and is_adapters:
             folder = re.search(r"`([^`]*)/adapter_model", problem.fix)
             source = python_text(folder[1]) if folder else "folder"
             return Advice(
                 fix=f"load the saved adapter with `PeftModel.from_pretrained(base, {source})`:"
-                " `get_peft_model` builds a new one, which changes nothing",
-                edits=[
-                    Replace(
-                        innermost(self.stack_of(self._built_at)),
-                        f"peft.PeftModel.from_pretrained($0, {source})",
-                    )
-                ]
-                * bool(folder),
+                " `get_peft_model` builds a new one, which changes nothing"
             )
         alpha = self.choices.get("lora_alpha")
         if problem.rule.startswith("zero-") and alpha and alpha.value == 0:

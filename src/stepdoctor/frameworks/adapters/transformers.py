@@ -215,14 +215,11 @@ class Transformers(Adapter):
             name = variable(self.stack_of(here.calls), "model")
             return Advice(fix=f"`from_pretrained` leaves it in eval mode: call `{name}.train()`")
         if problem.rule == "base-model-reloaded" and problem.setting:
-            folder = str(problem.setting.better)
-            fix = f'load it with `from_pretrained("{folder}")`'
-            return Advice(fix=fix, edits=[edits.loading(at, folder)])
+            return Advice(fix=f'load it with `from_pretrained("{problem.setting.better}")`')
         saved = re.match(r"load `(.*)/[^/]*\.(safetensors|bin)` into", problem.fix)
         if saved and problem.rule == "untrained-weights":
             folder = os.path.normpath(saved[1])
-            fix = f'load the trained model with `from_pretrained("{folder}")`'
-            return Advice(fix=fix, edits=[edits.loading(at, folder)])
+            return Advice(fix=f'load the trained model with `from_pretrained("{folder}")`')
         return None
 
     def _on_dtype(self, loaded: _Loaded, error: str) -> Advice:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from stepdoctor.editing import (
     Alternative,
-    Change,
     Code,
     Insert,
     RemoveArgument,
@@ -17,10 +16,10 @@ from stepdoctor.editing import (
     part,
     variable,
 )
+from stepdoctor.editing.anchors import assigned, later
 from stepdoctor.editing.values import python_text
 from stepdoctor.facts import Location, ModuleInfo, ParameterInfo, TokenizerInfo, outermost
 from stepdoctor.frameworks.adapter import Problem
-from stepdoctor.frameworks.source_search import assigned, later
 
 _MAKES_TOKENIZER = r"[\w.]*Tokenizer(Fast\(|\w*\.from_pretrained\()"
 _PAD_TOKEN = re.compile(r"""(["'])[<\[]\|?pad\|?[>\]]\1""", re.IGNORECASE)
@@ -33,11 +32,12 @@ _HEADS = {
 }
 """The words by which a script shows each task."""
 _TELL_MODEL = "$model.config.pad_token_id = $tokenizer.pad_token_id"
+_ADD_PAD = '$tokenizer.add_special_tokens({"pad_token": "[PAD]"})'
 _RESIZE = "$model.resize_token_embeddings(len($tokenizer))"
 
 
 def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iterator[Alternative]:
-    at, tokenizer, model = problem.location, tokenizer_of(problem), _model_of(problem)
+    at, tokenizer, model = problem.location, _tokenizer_names(problem), _model_of(problem)
     model_at = outermost(model.created_at) if model else None
 
     def code(template: str) -> Code:
@@ -52,7 +52,7 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
             if known := _PAD_TOKEN.search("".join(at.source.lines)):
                 yield Replace(given, known[0])
             yield Replace(given, code("$tokenizer.unk_token"))
-            add = code('$tokenizer.add_special_tokens({"pad_token": "[PAD]"})')
+            add = code(_ADD_PAD)
             if is_assigned and at.statement:
                 yield (
                     Replace(at.of(at.statement), add),
@@ -67,8 +67,6 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
             if part(at, "padding") or part(at, "padding_side"):
                 yield SetArgument(at, "padding_side", '"left"')
             yield Insert(code('$tokenizer.padding_side = "left"'), before=at)
-        case "vocabulary_size":
-            yield Insert(code(_RESIZE), after=later(at, model_at))
         case "masking":
             yield SetArgument(at, "mlm", "False", 1)
         case "head" if at:
@@ -82,38 +80,22 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
             yield (swap, RemoveArgument(at, "mlm", 1)) if part(at, "mlm") or part(at, 1) else swap
         case "missing_pad_token":
             made = next((outermost(each.created_at) for each in _tokenizers(problem)), at)
-            for token in ("eos_token", "unk_token"):
-                padded = Insert(code(f"$tokenizer.pad_token = $tokenizer.{token}"), after=made)
-                # A classifier on a causal model would be the next to fail.
-                for name in assigned(at, r"[\w.]*ForSequenceClassification")[:1]:
-                    told = Code(_TELL_MODEL, model=name, tokenizer=tokenizer)
-                    yield padded, Insert(told, after=later(made, name))
-                yield padded
+            if any(each.end is not None for each in _tokenizers(problem)):
+                yield Insert(code("$tokenizer.pad_token = $tokenizer.eos_token"), after=made)
+            yield Insert(code(_ADD_PAD), after=made)
         case "pad_token_id":
             known_at = (each.pad_set_at[0] for each in _tokenizers(problem) if each.pad_set_at)
             last = later(at, *tokenizer[-1:], *known_at)
             yield Insert(code(_TELL_MODEL), after=last)
         case "tokenizer" if problem.setting and problem.setting.better:
-            yield loading(at, str(problem.setting.better))
+            yield Replace(part(at, 0), python_text(problem.setting.better))
 
 
 def padding(problem: Problem, trainer: Location | None) -> list[Alternative]:
-    tokenizer = tokenizer_of(problem)
+    tokenizer = _tokenizer_names(problem)
     kinds = ("WithPadding", "ForSeq2Seq", "ForTokenClassification")
     codes = (Code(f"transformers.DataCollator{k}($tokenizer)", tokenizer=tokenizer) for k in kinds)
     return [SetArgument(trainer, "data_collator", code, 2) for code in codes]
-
-
-def loading(at: Location | None, folder: str) -> Change | None:
-    """The call that builds or loads something loads it from `folder`."""
-    callee, source = part(at, "callee"), python_text(folder)
-    method = callee.code.rpartition(".")[2] if callee else ""
-    if method == "from_pretrained":
-        return Replace(part(at, 0), source)
-    if method == "from_config" or re.fullmatch(r"[A-Z]\w+(For\w+|Model)", method):
-        owner = "$receiver" if method == "from_config" else "$callee"
-        return Replace(at, f"{owner}.from_pretrained({source})")
-    return None
 
 
 def summed_loss(at: Location | None) -> list[Alternative]:
@@ -139,7 +121,7 @@ def _with_head(at: Location) -> Iterator[Alternative]:
         yield next((Replace(named, f"transformers.{k}") for k in kinds if k in known), None)
 
 
-def tokenizer_of(problem: Problem) -> tuple[Location, ...]:
+def _tokenizer_names(problem: Problem) -> tuple[Location, ...]:
     named = (name for each in _tokenizers(problem) for name in variable(each.created_at))
     return (*named, *assigned(problem.location, _MAKES_TOKENIZER)[:1])
 

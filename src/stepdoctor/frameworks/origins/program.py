@@ -12,6 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from stepdoctor.facts import Location, Source
+from stepdoctor.facts.location import Function as Function
 from stepdoctor.frameworks.origins.values import last_name
 from stepdoctor.patching.frames import is_users_file
 
@@ -19,7 +20,6 @@ _MOST_FILES = 300
 """Parsing more would hold up the run for seconds."""
 _CELL = re.compile(r"<cell|<ipython-input|.*ipykernel_\d+")
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 Scope = Function | ast.Lambda | ast.ClassDef | None
 """None is the module."""
 
