@@ -67,6 +67,9 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
             if part(at, "padding") or part(at, "padding_side"):
                 yield SetArgument(at, "padding_side", '"left"')
             yield Insert(code('$tokenizer.padding_side = "left"'), before=at)
+        case "vocabulary_size":
+            yield Insert(code(_RESIZE), after=later(at, model_at))
+            yield Insert(code(_RESIZE), after=model_at)
         case "masking":
             yield SetArgument(at, "mlm", "False", 1)
         case "head" if at:
@@ -81,7 +84,12 @@ def by_concept(concept: str, problem: Problem, trainer: Location | None) -> Iter
         case "missing_pad_token":
             made = next((outermost(each.created_at) for each in _tokenizers(problem)), at)
             if any(each.end is not None for each in _tokenizers(problem)):
-                yield Insert(code("$tokenizer.pad_token = $tokenizer.eos_token"), after=made)
+                padded = Insert(code("$tokenizer.pad_token = $tokenizer.eos_token"), after=made)
+                # A classifier on a causal model would be the next to fail.
+                for name in assigned(at, r"[\w.]*ForSequenceClassification")[:1]:
+                    told = Code(_TELL_MODEL, model=name, tokenizer=tokenizer)
+                    yield padded, Insert(told, after=later(made, name))
+                yield padded
             yield Insert(code(_ADD_PAD), after=made)
         case "pad_token_id":
             known_at = (each.pad_set_at[0] for each in _tokenizers(problem) if each.pad_set_at)

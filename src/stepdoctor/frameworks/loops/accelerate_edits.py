@@ -28,6 +28,8 @@ def reworded(
     """By how the rule's own fix begins."""
     if fix.startswith("in one rank alone"):
         yield Replace(part(at, "receiver"), f"{it}.unwrap_model($it)")
+    elif fix.startswith("call the helper's backward"):
+        yield Replace(at, f"{it}.backward($receiver, $args)")
     elif fix.startswith("pad the tensor to one shape"):
         yield Replace(part(at, 0), f"{it}.pad_across_processes($it)")
     elif fix.startswith("pass `find_unused_parameters=True`") and not part(
