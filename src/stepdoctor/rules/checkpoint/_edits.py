@@ -14,6 +14,7 @@ from stepdoctor.editing import (
     part,
     variable,
 )
+from stepdoctor.editing.anchors import later
 from stepdoctor.facts import Checkpoint, Location, ModuleInfo, Weight, outermost
 from stepdoctor.rules.checkpoint._weights import counterparts
 from stepdoctor.rules.data._source import callee
@@ -25,13 +26,6 @@ _PRETRAINED = ("model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 def subscripts(path: str) -> str:
     """`["model"]` for `model/fc.weight`."""
     return "".join(f'["{key}"]' for key in path.split("/")[:-1])
-
-
-def later(*places: Location | None) -> Location | None:
-    """The last of those that are in the first one's function."""
-    known = [at for at in places if at]
-    own = (at for at in known if (at.file, at.scope) == (known[0].file, known[0].scope))
-    return max(own, key=lambda at: at.line, default=None)
 
 
 def path_of(checkpoint: Checkpoint) -> list[Code]:

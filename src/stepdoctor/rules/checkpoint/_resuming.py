@@ -4,8 +4,8 @@ import ast
 from collections.abc import Mapping
 
 from stepdoctor.editing import Alternative, Change, Code, Insert, Replace, part, variable
+from stepdoctor.editing.anchors import later
 from stepdoctor.facts import Location, Stack, innermost
-from stepdoctor.rules.checkpoint._edits import later
 
 
 def with_state(

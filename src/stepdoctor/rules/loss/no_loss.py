@@ -36,7 +36,6 @@ from stepdoctor.editing import (
     Change,
     Repair,
     Replace,
-    part,
 )
 from stepdoctor.facts import Crash, Location, LoopHandedOver, Setting, innermost
 from stepdoctor.facts.keys import key_written, passed
@@ -72,7 +71,6 @@ class NoLoss(ReadsText, Rule):
                 else 'give `forward` an argument `labels`, and return the loss as `{"loss": ...}`',
                 related=[(crash.location, "needs a loss")],
                 setting=Setting("head") if loop.is_backbone else None,
-                edits=[_with_head(loop)] if loop.is_backbone else [],
             )
         elif "label" not in crash.message.rpartition("received are")[2]:
             yield self._no_labels(loop, crash)
@@ -104,17 +102,6 @@ class NoLoss(ReadsText, Rule):
             setting=Setting("token_labels") if loop.predicts_tokens else None,
             edits=[_renamed(column, wanted, place)] if column in likely else [],
         )
-
-
-def _with_head(loop: LoopHandedOver) -> Change:
-    """Labels for each token suit several heads, and fail in the one for a whole text."""
-    at = loop.model.location
-    task = "QuestionAnswering" if "start_positions" in loop.columns else "SequenceClassification"
-    built = part(at, "receiver")
-    name = built.code.rpartition(".")[2] if built else ""
-    family = name if name == "AutoModel" else name.removesuffix("Model")
-    is_class = name in ("AutoModel", loop.model.kind)
-    return Replace(built if is_class else None, f"transformers.{family}For{task}")
 
 
 def _renamed(column: str, wanted: str, near: Location | None) -> Change | None:
