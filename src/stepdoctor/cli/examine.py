@@ -1,6 +1,7 @@
 """The `examine` command."""
 
 import math
+import re
 import shutil
 import sys
 import time
@@ -20,6 +21,9 @@ from stepdoctor.cli.experiment_options import (
 from stepdoctor.render.terminal import Terminal, places_under, printable, wants_color
 
 _LAST_LINES = 20  # Of a failed script's stderr.
+_OFFLINE = re.compile(
+    r"URLError|ConnectionError|gaierror|unreachable|offline|couldn't connect", re.I
+)
 _LOG_EVERY_S = 5.0  # Where stderr is a file, and a line can't be replaced.
 
 
@@ -74,6 +78,11 @@ def examine(is_module: bool, budget: float | None, command: tuple[str, ...], **g
     if report.exit_code:
         when = "" if report.steps else " before its first step, so there was nothing to examine"
         _say(f"the script failed with status {report.exit_code}{when}")
+        if sandbox.is_isolated and _OFFLINE.search(found.outcome.stderr):
+            _say(
+                "the sandbox has no network. If the script downloads something, run it once with"
+                " `stepdoctor run --steps 1`"
+            )
     elif not report.steps:
         _say("the script made no training step, so there was nothing to examine")
     aside = "ended by examine" if report.exit_code is None else None

@@ -15,7 +15,6 @@ from stepdoctor.render.json_file import read_json
 
 BUDGET = 120.0
 """Seconds, from the script's first step on."""
-_EAGER = {"TORCH_COMPILE_DISABLE": "1"}  # The calls inside a compiled model can't be recorded.
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,6 @@ def examine(
                     say(line.strip())
 
             argv = [sys.executable, child.__file__, name]
-            outcome = sandbox.run(argv, files=files, env=_EAGER, poll=poll)
+            outcome = sandbox.run(argv, files=files, poll=poll)
         saved = folder / child.REPORT
         return Examined(read_json(saved) if saved.exists() else None, outcome)

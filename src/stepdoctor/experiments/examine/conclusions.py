@@ -17,9 +17,12 @@ Place = Callable[[str, Diagnosis], Finding | None]
 """Makes a rule's finding at the line where the user chose the value. None if it is ignored."""
 
 _SYMPTOMS = frozenset({*STALLS, *BLOW_UPS, "loss-jump", "majority-class", "blocked-classes"})
+_OF_THEIR_OWN = frozenset({"non-finite", "zero-gradient", "blocked-classes"})
 _WEAK = 0.25  # A run that is less than this share below a constant answer may be held back.
+_BEGUN = 0.03  # With a gain above this, and nothing abnormal, a run is only too short.
 _FASTER, _FAR_FASTER = 30, 100
 """A rate up to the first factor only speeds a run up. One from the second shows a mistake."""
+_SHORT = "with more steps, the run may learn as it is"
 _STILL_RISING = 0.5  # Of the updates. If the rate rose in more, and is at its peak, it warms up.
 
 
@@ -55,12 +58,15 @@ def examine_case(
             f" held-out rows, by {_against(search.base)}"
         )
     else:
-        record.evidence.append(f"{made}: no change helped on held-out rows")
+        record.evidence.append(f"{made}: no change clearly helped on held-out rows")
     if ruled_out := _ruled_out(search):
         record.evidence.append(f"ruled out: {', '.join(ruled_out)}")
     if search.untried:
         record.evidence.append(f"not tried within --budget: {', '.join(search.untried)}")
     if not cause and case.learning.has_failed and search.base.gain < HELPS:
+        for finding in report.findings:
+            if finding.rule in _refuted(search) and finding.severity == "warning":
+                finding.evidence.append("in a trial, its repair alone did not make the model learn")
         _ask_the_data(search, report, place)
 
 
@@ -85,13 +91,14 @@ def _reason_not_to(case: Case) -> str:
 def _doubt(search: Search, cause: Outcome) -> str:
     """Why a change that helps may still not show a mistake. Empty if it does."""
     case, own = search.case, cause.hypothesis
-    if case.is_whole and case.learning.has_failed:
-        return ""
     is_higher_rate = (own.factor or 0) > 1 or own.rank is Rank.USUAL_RATE
     is_only_slow = any(
         1 < (each.hypothesis.factor or 0) <= _FASTER and search.helps(each.score)
         for each in search.outcomes
     )
+    if case.is_whole and case.learning.has_failed:
+        is_short = is_only_slow and own.rank >= Rank.ORDINARY and search.base.gain > _BEGUN
+        return _SHORT if is_short else ""
     is_plain = cause.score.gain >= CLEAR and (own.rank is Rank.ABNORMAL or not is_only_slow)
     if not case.learning.has_failed:
         is_held_back = max(_gain_of_run(case), search.base.gain) < _WEAK and case.is_whole
@@ -103,9 +110,6 @@ def _doubt(search: Search, cause: Outcome) -> str:
         return "the run was ended while its rate was still warming up"
     is_far = (own.factor or 0) >= _FAR_FASTER and not is_only_slow and own.rank is Rank.ODD_RATE
     return "" if is_far or (is_plain and not is_higher_rate) else _SHORT
-
-
-_SHORT = "with more steps, the run may learn as it is"
 
 
 def _against(score: Score) -> str:
@@ -141,6 +145,12 @@ def _ruled_out(search: Search) -> list[str]:
     return [each for each in subjects if each not in helpful and each not in search.untried]
 
 
+def _refuted(search: Search) -> set[str]:
+    """The rules whose repairs were tried and did not help."""
+    tried = {each.hypothesis.rule for each in search.outcomes}
+    return tried - {each.hypothesis.rule for each in search.outcomes if search.helps(each.score)}
+
+
 def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Place) -> None:
     own = cause.hypothesis
     proof = f"with {own.trial}, {_numbers(search, cause)}"
@@ -159,9 +169,10 @@ def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Pla
     if (new := place(own.rule, diagnosis)) is None:
         return
     same = [each for each in findings if _says_the_same(each, new, own)]
-    refuted = {each.hypothesis.rule for each in search.outcomes}
-    refuted -= {each.hypothesis.rule for each in search.outcomes if search.helps(each.score)}
-    others = [f for f in findings if f not in same and f.rule not in _SYMPTOMS]
+    refuted = _refuted(search)
+    # A lower rate may only put off a NaN that has a cause of its own.
+    symptoms = _SYMPTOMS if own.rank is Rank.ABNORMAL else _SYMPTOMS - _OF_THEIR_OWN
+    others = [f for f in findings if f not in same and f.rule not in symptoms]
     others = [
         replace(f, severity="note") if f.rule in refuted and f.severity == "warning" else f
         for f in others
@@ -180,7 +191,7 @@ def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Pla
         findings[:] = [*alarms, *(f for f in others if not f.is_alarm)]
         alarms[0].evidence.append(f"a change elsewhere makes up for it: {proof}")
         return
-    new.consequences += sum(f.is_alarm and f.rule in _SYMPTOMS and f not in same for f in findings)
+    new.consequences += sum(f.is_alarm and f.rule in symptoms and f not in same for f in findings)
     findings[:] = [new, *alarms, *(each for each in others if not each.is_alarm)]
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from stepdoctor.experiments.examine.case import Case
 from stepdoctor.experiments.examine.changes.data import made_at
+from stepdoctor.experiments.examine.changes.hypothesis import name_of
+from stepdoctor.experiments.examine.changes.operations import signal_evidence
 from stepdoctor.facts import DataSample, Location, ops, preparation
 from stepdoctor.rules.base import Diagnosis
 from stepdoctor.rules.data import _preparation as prepared
@@ -106,7 +108,7 @@ def diagnose(case: Case, relation: Relation, *, may_warn: bool) -> tuple[str, Di
             fix="print two rows of a batch, and find the step that makes them equal",
         )
     if relation.is_found:
-        return None
+        return _lost_signal(case, relation, may_warn=may_warn)
     sides = [_reorderings(each) if each else [] for each in (targets, inputs)]
     alone = [at for own, other in (sides, sides[::-1]) for at in own if at not in other]
     is_drawn = prepared.is_noise(targets) and prepared.is_noise(inputs)
@@ -119,6 +121,22 @@ def diagnose(case: Case, relation: Relation, *, may_warn: bool) -> tuple[str, Di
         fix="check that each row is still paired with its own label: the inputs and the targets"
         " must be sorted, shuffled, filtered and reshaped in the same order",
         related=[(made_at(inputs, layout.entry), "the inputs are made here")],
+    )
+
+
+def _lost_signal(case: Case, relation: Relation, *, may_warn: bool) -> tuple[str, Diagnosis] | None:
+    if not case.has_lost_signal:
+        return None
+    calls = (call for call in case.layout.recorded.calls if call.has_data and call.shape)
+    call = max(calls, key=case.drop_at)
+    return "harmful-operation", Diagnosis(
+        "warning" if may_warn else "note",
+        call.site.location,
+        message="the signal is lost inside the model, so its output does not depend on its input",
+        label=f"most of it is lost in {name_of(call)}",
+        evidence=[str(relation), signal_evidence(case, call), "no single change repaired it"],
+        fix="keep the information in this part of the model: use fewer layers, or add"
+        " normalisation and residual connections",
     )
 
 

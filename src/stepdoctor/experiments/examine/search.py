@@ -10,7 +10,14 @@ from typing import NamedTuple
 import torch
 
 from stepdoctor.experiments.examine.case import Case
-from stepdoctor.experiments.examine.changes import constants, data, operations, optimizers, weights
+from stepdoctor.experiments.examine.changes import (
+    arguments,
+    constants,
+    data,
+    operations,
+    optimizers,
+    weights,
+)
 from stepdoctor.experiments.examine.changes.hypothesis import Hypothesis, Rank
 from stepdoctor.experiments.examine.tape.records import Data
 from stepdoctor.experiments.examine.tape.replay import Change, OutOfTime
@@ -20,8 +27,9 @@ TABLE: tuple[Callable[[Case], Iterable[Hypothesis]], ...] = (
     data.scales,
     optimizers.clipping,
     optimizers.settings,
-    constants.dropout,
-    constants.arguments,
+    arguments.dropout,
+    constants.masks,
+    arguments.arguments,
     constants.factors,
     constants.offsets,
     constants.terms,
@@ -41,7 +49,7 @@ HELPS, CLEAR = 0.2, 0.5
 """Gains on held-out rows. A change helps if it adds the first; the second may end the search."""
 _AS_GOOD, _ALIKE = 0.7, 0.9
 """Shares of the best gain: for a change of an earlier rank to win, and of the same rank."""
-_STEPS, _FEWEST_STEPS = 250, 30
+_STEPS, _FEWEST_STEPS, _STEPS_IF_DIVERGED = 250, 30, 100
 _TRIALS_IN_BUDGET = 20  # Trials are shortened until about so many fit.
 _LONGEST_REASON = 120
 _RETRIED = 3  # If no short trial helps, so many of the best get all the recorded steps.
@@ -112,7 +120,11 @@ class Search:
             self.say(f"checking that a replay of {len(tape.steps)} steps gives the real losses")
             fitting = (self.deadline - time.monotonic()) / _TRIALS_IN_BUDGET / self._check()
             self.steps = min(tape.length, _STEPS, max(_FEWEST_STEPS, int(fitting)))
+            if self.case.learning.verdict == "diverged":  # The script may have stopped for that.
+                self.steps = max(self.steps, min(_STEPS_IF_DIVERGED, int(fitting)))
             self.base = self._score(Change())
+            if not (self.base.rows or self.case.learning.has_failed):
+                raise CannotJudge("the loss is not finite once some rows are held out")
             if (
                 self.base.gain >= HELPS
                 and self.case.learning.has_failed
@@ -125,7 +137,9 @@ class Search:
         except OutOfTime:
             raise CannotJudge("the budget was spent first: raise --budget") from None
         except Exception as error:
-            raise CannotJudge(f"a replay of its steps failed ({_reason(error)})") from error
+            raise CannotJudge(
+                f"a trial of the unchanged script failed ({_reason(error)})"
+            ) from error
 
     def _check(self) -> float:
         """Replay the tape as it is, and compare. Returns the seconds that a step takes."""

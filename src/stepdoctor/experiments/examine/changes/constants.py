@@ -1,4 +1,4 @@
-"""Changes to the numbers between input and loss: factors, offsets, terms and arguments."""
+"""Changes to the numbers between input and loss: factors, offsets, masks and terms."""
 
 import ast
 import math
@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepdoctor.analysis.wording import number
-from stepdoctor.editing import RemoveArgument
+from stepdoctor.editing import Replace
 from stepdoctor.experiments.examine.case import Case, maker_of
+from stepdoctor.experiments.examine.changes.arguments import at_keyword, keyword_for
 from stepdoctor.experiments.examine.changes.hypothesis import (
     Hypothesis,
     Rank,
     at_calls,
     by_place,
-    name_of,
     on_line,
     rank_if,
     rule_for,
 )
-from stepdoctor.experiments.examine.tape.records import Call, Data, Operand, Result, parameters_of
+from stepdoctor.experiments.examine.tape.calls import COMPARISONS
+from stepdoctor.experiments.examine.tape.records import Call, Data, Operand, Result
 from stepdoctor.experiments.examine.tape.replay import Options, with_argument
 from stepdoctor.facts import Setting, ops
 from stepdoctor.rules.data._source import callee
@@ -27,45 +28,38 @@ from stepdoctor.rules.update.rate._settings import rounded
 _NEAR, _FAR = 3.0, 10.0
 """A factor nearer to 1 than the first changes little. One beyond the second is abnormal."""
 _SMALL_PART = 0.05  # Of what it is added to: the size that a term or noise is brought down to.
-_LEAST_DROPOUT, _SEVERE_DROPOUT, _MILD_DROPOUT = 0.25, 0.6, 0.1
-_MILD_SMOOTHING = 0.3
-_CLASS_WEIGHTS = ("weight", "pos_weight")
+_FEW = 0.1  # A mask that is true for less than this share, or false, is abnormal.
+_LONGEST_CODE = 60
 
 
-def dropout(case: Case) -> Iterator[Hypothesis]:
-    """All dropouts with one rate together, as a script often passes one value to them all."""
-    groups: dict[float, list[Call]] = {}
-    for call in case.calls:
-        if (key := call.dropout_key) and _LEAST_DROPOUT <= call.at(key) <= 1:
-            groups.setdefault(call.at(key), []).append(call)
-    for rate, calls in groups.items():
-        better = min(round(1 - rate, 4), _MILD_DROPOUT) if rate > _SEVERE_DROPOUT else 0.0
-
-        def rewrite(call: Call, args: list[Any], kwargs: Options, better: float = better) -> Any:
-            return with_argument(call.dropout_key or 1, better)(call, args, kwargs)
-
-        site = max(calls, key=lambda call: call.site.is_users).site
-        argument = ("p", 0 if site.layer else 1) if site.is_users else ("dropout",)
-        argument = argument if site.op in ops.DROPOUTS else ("dropout",)
-        yield Hypothesis(
-            "excessive-dropout",
-            "dropout",
-            f"a dropout of {better:g}",
-            at_calls(calls, rewrite),
-            rank_if(rate > _SEVERE_DROPOUT),
-            location=site.location,
-            message=f"a dropout of {rate:g} removes too much for the model to learn",
-            label=f"drops {rate:.0%}",
-            fix=f"use a dropout of {better:g}: it is the share to drop, not the share to keep",
-            setting=Setting("dropout", argument, rate, better, site.chosen_at),
-        )
+def masks(case: Case) -> Iterator[Hypothesis]:
+    """Such as `torch.rand_like(x) > p`, where the shares to keep and to drop may be swapped."""
+    drawn = (c for c in case.calls if c.op in COMPARISONS and isinstance(c.operands[0], Data))
+    for calls in by_place(c for c in drawn if getattr(c.operands[0], "is_noise", False)):
+        call, at, share = calls[0], calls[0].site.location, _scalar(calls[0])
+        if at and isinstance(at.node, ast.Compare) and share and 0 <= share <= 1:
+            better, written = round(1 - share, 6), at.of(at.node.comparators[0])
+            yield Hypothesis(
+                *rule_for(case, call),
+                f"{better:g} for {share:g} {on_line(call)}",
+                at_calls(calls, with_argument(1, better)),
+                rank_if(not _FEW < share < 1 - _FEW),
+                location=written,
+                message="a random mask drops too much of the data for the model to learn",
+                label=f"a probability of {share:g}",
+                fix=f"use {better:g}: the share to keep and the share to drop may be swapped",
+                setting=Setting("probability", (), share, better, (written, *call.site.stack[1:])),
+                edits=[Replace(written, repr(better))],
+            )
 
 
 def _scalar(call: Call) -> float | None:
     """The number that the user's own arithmetic combines with a tensor."""
     at, given = call.site.location, call.args[1] if len(call.args) == 2 else None
-    if at is None or call.site.layer or call.site.by_library:
+    if at is None or call.site.layer:
         return None
+    if call.site.by_library:
+        return given if isinstance(given, float) and keyword_for(call, given) else None
     if isinstance(at.node, ast.Call) and not callee(at.node).startswith(call.op):
         return None
     if isinstance(given, Data) and given.tensor.numel() == 1 and not given.source:
@@ -93,7 +87,8 @@ def factors(case: Case) -> Iterator[Hypothesis]:
         call, value = calls[0], _scalar(calls[0]) or 0.0
         before, after = case.signal(call.operands[0]).size, case.signal(call).size
         harm = _distance(after) / _distance(before) if before else 1.0
-        has_whole_numbers = not call.has_weights and not call.operands[0].tensor.is_floating_point()  # type: ignore[union-attr]
+        first = call.operands[0]
+        has_whole_numbers = isinstance(first, Data) and not first.tensor.is_floating_point()
         if partner := _partner(case, call):
             share = after / (case.signal(partner).size or math.inf)
             # A penalty's gradient can outweigh the task's while its value does not.
@@ -110,11 +105,7 @@ def offsets(case: Case) -> Iterator[Hypothesis]:
     for calls in by_place(c for c in case.calls if c.op in ("add", "sub") and _scalar(c)):
         call, value = calls[0], _scalar(calls[0]) or 0.0
         before = case.signal(call.operands[0]).size
-        if (
-            call.shape
-            and case.signal(call).size > _NEAR * before
-            and isinstance(value, float | int)
-        ):
+        if call.shape and case.signal(call).size > _NEAR * before:
             yield _number(case, calls, value, 0, rank_if(abs(value) > _FAR * before))
 
 
@@ -125,15 +116,21 @@ def _number(case: Case, calls: list[Call], value: float, better: float, rank: Ra
     if is_noise:
         role = "strength of the noise"
     elif not call.shape and _partner(case, call):
-        role = "weight of this term"
+        role = "weight of this term of the loss"
+    elif call in case.layout.tail and role == "scale":
+        is_classes = case.layout.comparison and case.layout.comparison.op in ops.CLASS_LOSSES
+        role = "scale, or temperature, of the logits" if is_classes else "scale of the output"
+        role = role if call.shape else "scale of the loss"
     does = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}[call.op]
     sizes = [number(case.signal(each).size) for each in (call.operands[0], call)]
-    evidence = [f"it turns numbers of about {sizes[0]} into numbers of about {sizes[1]}"]
+    written = call.site.location.code if call.site.location else ""
+    code = f"`{written}`" if 0 < len(written) <= _LONGEST_CODE else "it"
+    evidence = [f"{code} turns numbers of about {sizes[0]} into numbers of about {sizes[1]}"]
     if partner := _partner(case, call):
         other = number(case.signal(partner).size)
-        evidence = [f"it gives about {sizes[1]}, which is added to about {other}"]
+        evidence = [f"{code} gives about {sizes[1]}, which is added to about {other}"]
     is_penalty = source is not None and source.has_weights and not source.has_data
-    return Hypothesis(
+    found = Hypothesis(
         rule,
         subject,
         f"{better:g} for {value:g} {on_line(call)}",
@@ -145,11 +142,12 @@ def _number(case: Case, calls: list[Call], value: float, better: float, rank: Ra
         fix=f"use {better:g} in place of {value:g}",
         evidence=[
             *evidence,
-            "the term is a penalty on the weights" * (is_penalty and not call.shape),
+            "the term is a penalty that regularises the weights" * (is_penalty and not call.shape),
         ],
         setting=Setting("factor", ("other",), value, better, call.site.stack),
         same_as=("excessive-decay",) if is_penalty else (),
     )
+    return at_keyword(found, call, value, better)
 
 
 def terms(case: Case) -> Iterator[Hypothesis]:
@@ -188,42 +186,8 @@ def _term(case: Case, calls: list[Call], side: int, factor: float, share: float)
         message=f"{name} outweighs what it is added to, so the model does not learn",
         label=f"{number(share)} times as large as the other side",
         fix=f"scale it down: give it a weight of {factor:g}",
-        evidence=["the term is a penalty on the weights" * (is_penalty and not call.shape)],
+        evidence=[
+            "the term is a penalty that regularises the weights" * (is_penalty and not call.shape)
+        ],
         related=[(source.site.location if source else None, "it is computed here")],
-    )
-
-
-def arguments(case: Case) -> Iterator[Hypothesis]:
-    """Those of torch's functions and layers that are not at their default."""
-    for calls in by_place(call for call in case.calls if call.has_weights):
-        call = calls[0]
-        for name, parameter in parameters_of(call.function).items():
-            value, default = call.arg(name), parameter.default
-            is_number = isinstance(default, float) and isinstance(value, int | float)
-            is_of_loss = call.op in ops.LOSSES and (
-                (name in _CLASS_WEIGHTS and value is not None)
-                or (name, value) == ("reduction", "sum")
-                or (name == "ignore_index" and value >= 0)
-            )
-            is_setting = name != "momentum" and call.keys().get(name) != call.dropout_key
-            is_tiny = name == "eps" and is_number and value < default
-            if (is_number or is_of_loss) and is_setting and value != default and not is_tiny:
-                yield _argument(case, calls, name, value, default)
-
-
-def _argument(case: Case, calls: list[Call], name: str, value: Any, default: Any) -> Hypothesis:
-    call, is_plain = calls[0], isinstance(value, int | float | str)
-    written = f"`{name}={value!r}`" if is_plain else f"`{name}`"
-    is_mild = not isinstance(value, int | float) or value <= _MILD_SMOOTHING
-    return Hypothesis(
-        *rule_for(case, call),
-        f"`{name}={default!r}` {on_line(call)}",
-        at_calls(calls, with_argument(call.keys()[name], default)),
-        rank_if(name in ("label_smoothing", "eps") and not is_mild),
-        location=call.site.location,
-        message=f"{written} of {name_of(call)} keeps the model from learning",
-        label=f"takes {written}",
-        fix=f"use `{name}={default!r}`" if is_plain else f"leave `{name}` out, or make it milder",
-        setting=Setting(name, (name,), value, default, call.site.chosen_at) if is_plain else None,
-        edits=[RemoveArgument(call.site.location, name)],
     )

@@ -46,7 +46,7 @@ def _applying(function: Callable[[Tensor], Tensor]) -> Rewrite:
     return lambda call, args, kwargs: function(args[0])
 
 
-def _signal_evidence(case: Case, call: Call) -> str:
+def signal_evidence(case: Case, call: Call) -> str:
     if case.drop_at(call) > _STEEP:
         left = number(case.signal(call).spread)
         return f"the signal is lost here: only {left} of its result differs between rows"
@@ -69,7 +69,7 @@ def skips(case: Case) -> Iterator[Hypothesis]:
         is_steep = any(case.drop_at(each) > _STEEP for each in (call, *readers))
         if (is_cast_of_ids and call.op in ("long", "int")) or not (call.has_data and call.shape):
             continue
-        if (site.layer and not site.is_users) or (is_plain_relu and not is_steep):
+        if not site.is_users or (is_plain_relu and not is_steep):
             continue
         is_squash = is_at_output and call.op in _ACTIVATIONS | {"clamp"}
         kind = "activation " if call.op in _ACTIVATIONS else ""
@@ -88,7 +88,7 @@ def skips(case: Case) -> Iterator[Hypothesis]:
             else f"the {kind}{name} loses the information that the model needs",
             label="the model learns without this",
             fix=f"remove {name} here",
-            evidence=[_signal_evidence(case, call)],
+            evidence=[signal_evidence(case, call)],
             related=[(next(iter(site.stack), None), "it is applied here")],
             edits=edits,
         )
@@ -120,7 +120,7 @@ def activations(case: Case) -> Iterator[Hypothesis]:
                 message=f"the activation {name} keeps the model from learning",
                 label=f"applied {count(len(calls), 'time')} in each pass",
                 fix=f"use `nn.{better}` in its place",
-                evidence=[_signal_evidence(case, call)],
+                evidence=[signal_evidence(case, call)],
                 related=[(next(iter(call.site.stack), None), "it is applied here")],
                 edits=[edit],
                 same_as=("signal-scale",),
@@ -178,7 +178,7 @@ def pools(case: Case) -> Iterator[Hypothesis]:
             label="gives the same result wherever a feature is",
             fix="keep the positions or their order: flatten in place of this pooling, or encode the"
             " positions before it; and check that no normalisation has made this mean a constant",
-            evidence=[_signal_evidence(case, call)],
+            evidence=[signal_evidence(case, call)],
             related=[(next(iter(call.site.stack), None), "it is applied here")],
         )
 

@@ -22,10 +22,12 @@ from stepdoctor.observe.core import Locations, Registry, WeakTable
 from stepdoctor.observe.trace.stacks import StackReader
 
 ROUNDINGS = ops.group("round floor ceil trunc sign floordiv long int byte")
-_PREPARES = ROUNDINGS | ops.DROPOUTS
+COMPARISONS = ops.group("gt ge lt le")
+_PREPARES = ROUNDINGS | COMPARISONS | ops.DROPOUTS
 _PREPARES |= ops.group("add sub mul div pow clamp exp log abs sigmoid tanh softmax normalize mean")
 """A trial may change these calls on data, so they are recorded, and what follows from them too."""
 _FOLLOWS = ops.REARRANGES - {"pin_memory", "requires_grad"}
+_FOLLOWS |= ops.group("masked_fill where rsub invert")
 _DRAWS = ops.DROPOUTS | ops.RANDOM | ops.RECURRENT
 _DRAWS |= ops.group(
     "multi_head_attention_forward scaled_dot_product_attention gumbel_softmax rrelu"

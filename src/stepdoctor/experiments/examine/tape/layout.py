@@ -11,6 +11,7 @@ from stepdoctor.experiments.examine.tape.records import Call, Data, Pass, Result
 from stepdoctor.facts import ops
 
 _ONE_IN = 4  # Of so many rows, one is held out.
+_PAIRS_ROWS = ops.group("matmul mm cdist pdist")
 _ALWAYS_LAYERS = ops.LAYERS - {"addmm", "matmul", "mm"}
 
 
@@ -68,8 +69,13 @@ class Layout:
 
     @cached_property
     def row_dim(self) -> int | None:
-        """Of the input. None if its rows are not the heads', as with the nodes of graphs."""
+        """Of the input. None if only whole batches can be held out.
+
+        That is so if the heads have other rows, as for graphs, or if the loss is about pairs.
+        """
         shape = self.input.tensor.shape if self.input else ()
+        if any(call.op in _PAIRS_ROWS for call in self.tail):
+            return None
         for dim, rows in enumerate(shape[:2]):
             if rows > 1 and all(_spread(rows, head.shape, dim) for head in self.heads):
                 return dim

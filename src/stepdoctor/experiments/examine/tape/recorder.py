@@ -1,6 +1,7 @@
 """The function mode that writes a tape."""
 
 import copy
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,6 +72,7 @@ class Recorder(HiddenMode):
         patches.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
         patches.wrap(Optimizer, "__init__", self._building)
+        patches.wrap(torch, "compile", self._compiling)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             function = getattr(nn.utils.clip_grad, name)
             patches.wrap(nn.utils.clip_grad, name, partial(self._clipping, function))
@@ -224,6 +226,12 @@ class Recorder(HiddenMode):
         )
 
     @transparent
+    def _compiling(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The calls inside compiled code can't be recorded."""
+        self._patches.enter_context(torch.compiler.set_stance("force_eager"))
+        return original(*args, **kwargs)
+
+    @transparent
     def _building(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._run(self._note_stage, optimizer)
@@ -257,8 +265,12 @@ class Recorder(HiddenMode):
         if not callable(closure):
             return None
 
+        calls = itertools.count()
+
         @transparent
         def recorded() -> Any:
+            if next(calls):
+                self._give_up("its optimizer computes the loss several times for one update")
             depth, self._updating = self._updating, 0
             try:
                 return closure()

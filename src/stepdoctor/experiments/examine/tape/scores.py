@@ -104,7 +104,7 @@ def score(replay: Replay, passes: Sequence[Pass]) -> Score:
         if len(rows) >= _ENOUGH_ROWS or len(scored) >= _MOST_PASSES or size > _MOST_BYTES:
             break
     if not scored or not scored[0].outputs:
-        return Score()
+        raise ValueError("no rows can be held out")
     constant = _best_constant(scored[:_FITTED_PASSES])
     with torch.no_grad():
         pairs = [each.held_out(constant) for each in scored]
@@ -113,9 +113,13 @@ def score(replay: Replay, passes: Sequence[Pass]) -> Score:
         fmean(side, counts) if all(map(math.isfinite, side)) else math.inf
         for side in zip(*pairs, strict=True)
     )
+    if math.isfinite(loss) and not math.isfinite(floor):
+        raise ValueError("a constant answer has no finite loss")
     # An image or a sequence of targets is worth more than one row, though less than its length.
     head = scored[0].outputs[0][0]
     items = math.prod(head.shape[:-1]) / len(scored[0].layout.digests)
+    if scored[0].layout.row_dim is None:
+        return Score(loss, floor, len(rows) * head.shape[0], len(rows) * head.shape[0])
     return Score(loss, floor, len(rows), len(rows) * math.sqrt(max(1, items)))
 
 
@@ -140,7 +144,7 @@ def _best_constant(scored: list[_Scored]) -> Answer:
 
     parts: dict[Hashable, list[Tensor]] = {}
     for head, outputs in (pair for each in scored for pair in each.outputs):
-        for output in tensors_in(outputs):
+        for output in filter(Tensor.numel, tensors_in(outputs)):
             key = key_of(head, output)
             mean = output.float().sum_to_size(key[1]) * (math.prod(key[1]) / output.numel())
             parts.setdefault(key, []).append(mean)
