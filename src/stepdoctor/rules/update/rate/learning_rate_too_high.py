@@ -74,6 +74,7 @@ _MANY_DEAD, _MOST_DEAD = 0.7, 0.85  # Of a layer's units that responded at first
 _COLLAPSED = 0.03  # Of the share of the last layer's input that differed between samples at first.
 _BATCH = 16  # Elements. A sum of fewer may be one of a loss's terms.
 _RANGE_TEST = 1e3  # A range test multiplies the rate by more than this.
+_TRIED = (1, 3)  # Times the estimate, which is rough and may learn too slowly.
 _RAISED = 3  # A schedule that multiplies the given rate by this is the cause itself.
 
 
@@ -202,6 +203,7 @@ def _diagnose(
         location, setting = schedule_location(history), None
         message = f"the schedule raises the learning rate to {number(peak)}, which is too high"
         fix = f"check the schedule's factor: the optimizer was given {number(history.given_rate)}"
+    by_hand = [scaled_by_hand(history, factor * each) for each in _TRIED]
     return Diagnosis(
         "warning" if is_certain else "note",
         location,
@@ -213,7 +215,7 @@ def _diagnose(
         step=history.first_step,
         subjects=optimizer.parameters,
         setting=setting,
-        edits=[] if history.schedulers else [scaled_by_hand(history, factor)],
+        edits=[] if history.schedulers else by_hand,
     )
 
 
