@@ -4,6 +4,10 @@ import pytest
 from applying import assert_edit_repairs
 from watching import assert_finds, assert_quiet, run_watched
 
+from stepdoctor.editing.resolving import Resolver
+from stepdoctor.facts import Location, Source
+from stepdoctor.frameworks.loops.accelerate_edits import reworded
+
 state = pytest.importorskip("accelerate.state")
 
 SCRIPT = """
@@ -87,9 +91,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("rule", "words", "parts"), MISTAKES.values(), ids=MISTAKES)
 def test_a_mistake_is_located(rule, words, parts):
-    outcome = assert_finds(rule, script(**parts), words)
-    if rule != "accumulation-weight":
-        assert_edit_repairs(outcome)
+    assert_edit_repairs(assert_finds(rule, script(**parts), words))
 
 
 RECIPES = {
@@ -122,3 +124,17 @@ def test_out_of_memory_keeps_the_effective_batch():
     (finding,) = run_watched(text, gpu="10MiB").alarms
     rows = int(finding.fix.partition("batch_size=")[2].partition("`")[0])
     assert f"gradient_accumulation_steps={2 * 4096 // rows}" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("fix", "body", "expected"),
+    [
+        ("in one rank alone", "print(model(x))", "print(helper.unwrap_model(model)(x))"),
+        ("let all ranks decide alike", "continue", "if helper.reduce(torch.as_tensor(x.any(),"),
+    ],
+)
+def test_a_branch_that_only_some_processes_take_is_edited(fix, body, expected):
+    text = f"import torch, helper, model\nfor x in helper.rows:\n if x.any():\n  {body}\n"
+    at = Location("a.py", 3, 3, 4, 11, Source(text.splitlines(keepends=True)))
+    (edit,) = Resolver().edits(reworded(fix, at, None, "helper", "model"))
+    assert expected in edit.replacements[0].result

@@ -4,7 +4,17 @@ import ast
 import re
 from collections.abc import Iterator
 
-from stepdoctor.editing import Alternative, Code, Insert, Replace, SetArgument, With, loop, part
+from stepdoctor.editing import (
+    Alternative,
+    Code,
+    Insert,
+    Repair,
+    Replace,
+    SetArgument,
+    With,
+    loop,
+    part,
+)
 from stepdoctor.editing.anchors import assigned, later
 from stepdoctor.facts import Location
 
@@ -27,7 +37,9 @@ def reworded(
 ) -> Iterator[Alternative]:
     """By how the rule's own fix begins."""
     if fix.startswith("in one rank alone"):
-        yield Replace(part(at, "receiver"), f"{it}.unwrap_model($it)")
+        nodes = ast.walk(at.statement) if at and at.statement else ()
+        called = [n.func for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == model]
+        yield [Replace(at and at.of(each), f"{it}.unwrap_model($it)") for each in called]
     elif fix.startswith("call the helper's backward"):
         yield Replace(at, f"{it}.backward($receiver, $args)")
     elif fix.startswith("pad the tensor to one shape"):
@@ -44,7 +56,7 @@ def reworded(
         yield With(around.of(body[0]), f"{it}.accumulate({model})", through)
     elif fix.startswith("let all ranks decide alike") and (test := _test_of(at)):
         agreed = f"{it}.reduce(torch.as_tensor($it, device={it}.device).int())"
-        yield Replace(test, agreed)
+        yield Repair("skip or stop in all processes if any of them would", Replace(test, agreed))
 
 
 def _test_of(at: Location | None) -> Location | None:
