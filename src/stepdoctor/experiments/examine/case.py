@@ -21,6 +21,7 @@ from stepdoctor.experiments.examine.tape.records import (
 )
 from stepdoctor.experiments.examine.tape.replay import Change, Replay
 from stepdoctor.facts import DataSplit, Learning, OptimizerInfo, UpdateHistory
+from stepdoctor.observe.learning.judge import STEPS_TO_FAIL
 from stepdoctor.torch_compat.tensors import tensors_in
 
 FAINT = 1e-3
@@ -57,6 +58,14 @@ class Case:
     histories: dict[OptimizerInfo, UpdateHistory] = field(default_factory=dict)
     data: DataSplit | None = None
     """What the watch saw of the training data."""
+
+    @property
+    def has_failed(self) -> bool:
+        """A verdict may be unclear for its noise, while the loss ends no better than a constant."""
+        learning = self.learning
+        if learning.verdict != "unclear" or learning.floor is None or learning.end is None:
+            return learning.has_failed
+        return self.tape.length >= STEPS_TO_FAIL and learning.end >= learning.floor > 0
 
     @cached_property
     def layouts(self) -> dict[Pass, Layout]:

@@ -1,5 +1,6 @@
 """Turns a search into a diagnosis and a record, and merges that with the watch's own findings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ Place = Callable[[str, Diagnosis], Finding | None]
 _SYMPTOMS = frozenset({*STALLS, *BLOW_UPS, "loss-jump", "majority-class", "blocked-classes"})
 _OF_THEIR_OWN = frozenset({"non-finite", "zero-gradient", "blocked-classes"})
 _WEAK = 0.25  # A run that is less than this share below a constant answer may be held back.
+_SAME_FLOOR = 0.05  # Two fits of one constant differ by less.
 _BEGUN = 0.03  # With a gain above this, and nothing abnormal, a run is only too short.
 _FASTER, _FAR_FASTER = 30, 100
 """A rate up to the first factor only speeds a run up. One from the second shows a mistake."""
@@ -44,18 +46,19 @@ def examine_case(
         report.note_disabled(failure)
     cause = search.cause()
     doubt = _doubt(search, cause) if cause else ""
+    if cause and not doubt:
+        doubt = _confirm(search, cause, report.findings, place)
     record.steps, record.trials = search.steps, _trials(search, None if doubt else cause)
     made = f"{count(len(search.outcomes), 'trial')} of {count(search.steps, 'step')}"
     if cause and not doubt:
         record.evidence.append(f"{made}: the model learns with {cause.hypothesis.trial}")
-        _confirm(search, cause, report.findings, place)
     elif cause:
-        faster = f"the model learns faster with {cause.hypothesis.trial}, {_numbers(search, cause)}"
-        record.evidence += [f"{made}: {faster}", f"that is not called a fault: {doubt}"]
-    elif search.base.gain >= HELPS and case.learning.has_failed:
+        record.evidence.append(f"{made}: {_proof(search, cause)[0]}")
+        record.evidence.append(f"that is not called a fault: {doubt}")
+    elif search.base.gain >= HELPS and case.has_failed:
         record.evidence.append(
             f"{made}: without dropout and penalties, the model does beat a constant answer on"
-            f" held-out rows, by {_against(search.base)}"
+            f" held-out rows: {amount(search.base.loss)} against {amount(search.base.floor)}"
         )
     else:
         record.evidence.append(f"{made}: no change clearly helped on held-out rows")
@@ -63,7 +66,7 @@ def examine_case(
         record.evidence.append(f"ruled out: {', '.join(ruled_out)}")
     if search.untried:
         record.evidence.append(f"not tried within --budget: {', '.join(search.untried)}")
-    if not cause and case.learning.has_failed and search.base.gain < HELPS:
+    if not cause and case.has_failed and search.base.gain < HELPS:
         for finding in report.findings:
             if finding.rule in _refuted(search) and finding.severity == "warning":
                 finding.evidence.append("in a trial, its repair alone did not make the model learn")
@@ -72,7 +75,7 @@ def examine_case(
 
 def _gain_of_run(case: Case) -> float:
     learning = case.learning
-    if learning.has_failed or learning.end is None:
+    if case.has_failed or learning.end is None:
         return 0.0
     return Score(learning.end, learning.floor).gain if learning.floor else 1.0
 
@@ -96,11 +99,11 @@ def _doubt(search: Search, cause: Outcome) -> str:
         1 < (each.hypothesis.factor or 0) <= _FASTER and search.helps(each.score)
         for each in search.outcomes
     )
-    if case.is_whole and case.learning.has_failed:
+    if case.is_whole and case.has_failed:
         is_short = is_only_slow and own.rank >= Rank.ORDINARY and search.base.gain > _BEGUN
         return _SHORT if is_short else ""
     is_plain = cause.score.gain >= CLEAR and (own.rank is Rank.ABNORMAL or not is_only_slow)
-    if not case.learning.has_failed:
+    if not case.has_failed:
         is_held_back = max(_gain_of_run(case), search.base.gain) < _WEAK and case.is_whole
         if is_held_back and is_plain and not is_higher_rate and own.rule != "schedule-mismatch":
             return ""
@@ -112,19 +115,17 @@ def _doubt(search: Search, cause: Outcome) -> str:
     return "" if is_far or (is_plain and not is_higher_rate) else _SHORT
 
 
-def _against(score: Score) -> str:
-    return f"{amount(score.loss)} against {amount(score.floor)}"
-
-
-def _numbers(search: Search, cause: Outcome) -> str:
-    base = search.base
-    own = "without it the loss is not finite"
-    if base.rows:
-        own = f"without it, {_against(base)}"
-    return (
-        f"the loss on {cause.score.rows:,} held-out rows after {search.steps} steps is"
-        f" {_against(cause.score)} for a constant answer; {own}"
-    )
+def _proof(search: Search, cause: Outcome) -> list[str]:
+    own, base = cause.score, search.base
+    floor = f"always giving the same answer scores {amount(own.floor)} on those {own.rows:,} rows"
+    if base.rows and not math.isclose(own.floor, base.floor, rel_tol=_SAME_FLOOR):
+        floor += f" with the change, and {amount(base.floor)} without it"
+    return [
+        f"with {cause.hypothesis.trial}, the loss on held-out rows is {amount(own.loss)} after"
+        f" {search.steps} steps; without that change it is"
+        f" {amount(base.loss) if base.rows else 'not finite'}",
+        floor,
+    ]
 
 
 def _trials(search: Search, cause: Outcome | None) -> list[Trial]:
@@ -151,15 +152,16 @@ def _refuted(search: Search) -> set[str]:
     return tried - {each.hypothesis.rule for each in search.outcomes if search.helps(each.score)}
 
 
-def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Place) -> None:
+def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Place) -> str:
+    """Put the cause first among the findings, or else say why not."""
     own = cause.hypothesis
-    proof = f"with {own.trial}, {_numbers(search, cause)}"
+    proof = _proof(search, cause)
     diagnosis = Diagnosis(
         "warning",
         own.location,
         message=own.message,
         label=own.label,
-        evidence=[proof, *own.evidence],
+        evidence=[*proof, *own.evidence],
         fix=own.fix,
         related=own.related,
         step=0,
@@ -167,7 +169,7 @@ def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Pla
         edits=own.edits,
     )
     if (new := place(own.rule, diagnosis)) is None:
-        return
+        return f"{own.rule} is ignored"
     same = [each for each in findings if _says_the_same(each, new, own)]
     refuted = _refuted(search)
     # A lower rate may only put off a NaN that has a cause of its own.
@@ -178,21 +180,19 @@ def _confirm(search: Search, cause: Outcome, findings: list[Finding], place: Pla
         for f in others
     ]
     # A rule that has read the data, or the mistake itself, knows its line and its words better.
-    better = next(
-        (f for f in same if f.rule not in _SYMPTOMS and (f.is_alarm or not own.setting)), None
-    )
+    upheld = (f for f in same if f.rule not in _SYMPTOMS and f.rule not in refuted)
+    better = next((f for f in upheld if f.is_alarm or not own.setting), None)
     if better:
         severity = better.severity if better.is_alarm else "warning"
         edits = better.edits + [each for each in new.edits if each not in better.edits]
-        new = replace(better, severity=severity, evidence=[proof, *better.evidence], edits=edits)
+        new = replace(better, severity=severity, evidence=[*proof, *better.evidence], edits=edits)
     alarms = [each for each in others if each.is_alarm]
     makes_up = own.factor or own.rank > Rank.ABNORMAL or any(f.severity == "error" for f in alarms)
     if alarms and makes_up and not better:
-        findings[:] = [*alarms, *(f for f in others if not f.is_alarm)]
-        alarms[0].evidence.append(f"a change elsewhere makes up for it: {proof}")
-        return
+        return f"it may only make up for {alarms[0].rule}"
     new.consequences += sum(f.is_alarm and f.rule in symptoms and f not in same for f in findings)
     findings[:] = [new, *alarms, *(each for each in others if not each.is_alarm)]
+    return ""
 
 
 def _says_the_same(known: Finding, new: Finding, hypothesis: Hypothesis) -> bool:

@@ -19,6 +19,7 @@ from stepdoctor.experiments.examine.changes import (
     weights,
 )
 from stepdoctor.experiments.examine.changes.hypothesis import Hypothesis, Rank
+from stepdoctor.experiments.examine.tape.recorder import MOST_STEPS
 from stepdoctor.experiments.examine.tape.records import Data
 from stepdoctor.experiments.examine.tape.replay import Change, OutOfTime
 from stepdoctor.experiments.examine.tape.scores import Score, score
@@ -118,19 +119,16 @@ class Search:
             raise CannotJudge("its loss does not come from a model that takes a batch of data")
         try:
             self.say(f"checking that a replay of {len(tape.steps)} steps gives the real losses")
-            fitting = (self.deadline - time.monotonic()) / _TRIALS_IN_BUDGET / self._check()
-            self.steps = min(tape.length, _STEPS, max(_FEWEST_STEPS, int(fitting)))
+            seconds = (self.deadline - time.monotonic()) / _TRIALS_IN_BUDGET
+            fitting = int(min(seconds / self._check(), MOST_STEPS))
+            self.steps = min(tape.length, _STEPS, max(_FEWEST_STEPS, fitting))
             if self.case.learning.verdict == "diverged":  # The script may have stopped for that.
-                self.steps = max(self.steps, min(_STEPS_IF_DIVERGED, int(fitting)))
+                self.steps = max(self.steps, min(_STEPS_IF_DIVERGED, fitting))
             self.base = self._score(Change())
-            if not (self.base.rows or self.case.learning.has_failed):
+            if not (self.base.rows or self.case.has_failed):
                 raise CannotJudge("the loss is not finite once some rows are held out")
-            if (
-                self.base.gain >= HELPS
-                and self.case.learning.has_failed
-                and tape.length > self.steps
-            ):
-                self.steps = min(tape.length, max(self.steps, int(fitting)))  # It failed later.
+            if self.base.gain >= HELPS and self.case.has_failed and tape.length > self.steps:
+                self.steps = min(tape.length, max(self.steps, fitting))  # It failed later.
                 self.base = self._score(Change())
         except CannotJudge:
             raise

@@ -50,7 +50,7 @@ def dropout(case: Case) -> Iterator[Hypothesis]:
             location=site.location,
             message=f"a dropout of {rate:g} removes too much for the model to learn",
             label=f"drops {rate:.0%}",
-            fix=f"use a dropout of {better:g}: it is the share to drop, not the share to keep",
+            fix=f"dropout is the share to drop, not the share to keep: try {better:g}",
             setting=Setting("dropout", argument, rate, better, site.chosen_at),
         )
 
@@ -116,7 +116,7 @@ def _argument(case: Case, calls: list[Call], name: str, value: Any, default: Any
         location=call.site.location,
         message=f"{written} of {name_of(call)} keeps the model from learning",
         label=f"takes {written}",
-        fix=f"use `{name}={default!r}`" if is_plain else f"leave `{name}` out, or make it milder",
+        fix=f"leave `{name}` at its default" + ("" if is_plain else ", or make it milder"),
         setting=Setting(name, (name,), value, default, call.site.chosen_at) if is_plain else None,
         edits=[RemoveArgument(call.site.location, name)],
     )

@@ -20,7 +20,7 @@ from stepdoctor.experiments.examine.changes.hypothesis import (
 )
 from stepdoctor.experiments.examine.tape.calls import COMPARISONS
 from stepdoctor.experiments.examine.tape.records import Call, Data, Operand, Result
-from stepdoctor.experiments.examine.tape.replay import Options, with_argument
+from stepdoctor.experiments.examine.tape.replay import Change, Options, with_argument
 from stepdoctor.facts import Setting, ops
 from stepdoctor.rules.data._source import callee
 from stepdoctor.rules.update.rate._settings import rounded
@@ -41,13 +41,13 @@ def masks(case: Case) -> Iterator[Hypothesis]:
             better, written = round(1 - share, 6), at.of(at.node.comparators[0])
             yield Hypothesis(
                 *rule_for(case, call),
-                f"{better:g} for {share:g} {on_line(call)}",
+                f"{better:g} in place of {share:g} {on_line(call)}",
                 at_calls(calls, with_argument(1, better)),
                 rank_if(not _FEW < share < 1 - _FEW),
                 location=written,
                 message="a random mask drops too much of the data for the model to learn",
                 label=f"a probability of {share:g}",
-                fix=f"use {better:g}: the share to keep and the share to drop may be swapped",
+                fix=f"the share to keep and the share to drop may be swapped: try {better:g}",
                 setting=Setting("probability", (), share, better, (written, *call.site.stack[1:])),
                 edits=[Replace(written, repr(better))],
             )
@@ -109,6 +109,26 @@ def offsets(case: Case) -> Iterator[Hypothesis]:
             yield _number(case, calls, value, 0, rank_if(abs(value) > _FAR * before))
 
 
+def _replacing(case: Case, calls: list[Call], value: float, better: float) -> Change:
+    """In a mix such as `(1 - a) * x + a * y`, the other weight changes too."""
+
+    def is_near(call: Call, wanted: float) -> bool:
+        return isinstance(given := call.args[-1], float) and math.isclose(given, wanted)
+
+    def rewrite(call: Call, args: list[Any], kwargs: Options) -> Any:
+        # A library's calls share the user's line, so only their numbers tell them apart.
+        if is_near(call, value) or (call.site is site and not site.by_library):
+            args[1] = better
+        elif mixed and is_near(call, 1 - value):
+            args[1] = 1 - better
+        return call.function(*args, **kwargs)
+
+    site, partner = calls[0].site, _partner(case, calls[0])
+    others = filter(None, [maker_of(partner) if partner else None])
+    mixed = [each for each in others if each.op == site.op == "mul" and is_near(each, 1 - value)]
+    return at_calls(calls + mixed, rewrite)
+
+
 def _number(case: Case, calls: list[Call], value: float, better: float, rank: Rank) -> Hypothesis:
     call, (rule, subject) = calls[0], rule_for(case, calls[0])
     source, role = maker_of(call.operands[0]), "offset" if call.op in ("add", "sub") else "scale"
@@ -119,7 +139,7 @@ def _number(case: Case, calls: list[Call], value: float, better: float, rank: Ra
         role = "weight of this term of the loss"
     elif call in case.layout.tail and role == "scale":
         is_classes = case.layout.comparison and case.layout.comparison.op in ops.CLASS_LOSSES
-        role = "scale, or temperature, of the logits" if is_classes else "scale of the output"
+        role = "scale of the logits, or their temperature," if is_classes else "scale of the output"
         role = role if call.shape else "scale of the loss"
     does = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}[call.op]
     sizes = [number(case.signal(each).size) for each in (call.operands[0], call)]
@@ -133,13 +153,13 @@ def _number(case: Case, calls: list[Call], value: float, better: float, rank: Ra
     found = Hypothesis(
         rule,
         subject,
-        f"{better:g} for {value:g} {on_line(call)}",
-        at_calls(calls, with_argument(1, better)),
+        f"{better:g} in place of {value:g} {on_line(call)}",
+        _replacing(case, calls, value, better),
         rank,
         location=call.site.location,
-        message=f"the {role}, {value:g}, keeps the model from learning",
+        message=f"the {role} keeps the model from learning",
         label=f"{does} {value:g}",
-        fix=f"use {better:g} in place of {value:g}",
+        fix=f"make it {'smaller' if abs(better) < abs(value) else 'larger'}: try {better:g}",
         evidence=[
             *evidence,
             "the term is a penalty that regularises the weights" * (is_penalty and not call.shape),

@@ -75,7 +75,7 @@ class Sweep:
             other,
             trial=f"{other.trial} and {rate.trial}",
             change=replace(other.change, options=options),
-            fix=f"{other.fix}; and {rate.fix}",
+            fix=f"{other.fix}; and use {rate.trial}",
         )
 
     def _place(self, factor: float) -> tuple[Location | None, Setting]:
@@ -111,7 +111,7 @@ class Sweep:
             location=location,
             message=f"the learning rate is too {'low' if factor > 1 else 'high'}",
             label=f"a rate of {given:g}",
-            fix=f"use a learning rate of {better:g}",
+            fix=f"{'raise' if factor > 1 else 'lower'} the learning rate: try {better:g}",
             evidence=[f"with its schedule, the rate reaches {number(self.peak)}" * is_scheduled],
             setting=setting,
             same_as=() if factor > 1 else ("divergence",),
@@ -225,7 +225,9 @@ def _setting(update: Update, argument: tuple[str, int], value: Any, usual: Any) 
         if is_decay
         else f"`{name}={value}` keeps the optimizer from training the model",
         label=f"`{name}` is {value}",
-        fix="use a far smaller weight decay, or none" if is_decay else f"use `{name}={usual}`",
+        fix="use a far smaller weight decay, or none"
+        if is_decay
+        else f"give `{name}` its usual value: try {usual}",
         setting=setting if isinstance(value, int | float) else None,
         edits=[SetArgument(at, name, repr(usual), argument[1])],
         same_as=() if is_decay else ("update-too-small", "learning-rate-too-high"),
@@ -246,7 +248,9 @@ def clipping(case: Case) -> Iterator[Hypothesis]:
             location=at,
             message=f"clipping at {clip.limit:g} leaves almost nothing of the gradient",
             label=f"`{keyword}` is {clip.limit:g}",
-            fix="clip at 1.0" if clip.limit < 1 else "clip at a higher limit, or not at all",
+            fix="clip at a higher limit: try 1.0"
+            if clip.limit < 1
+            else "clip at a higher limit, or not at all",
             setting=Setting(
                 "max_grad_norm",
                 (keyword, 1),

@@ -56,6 +56,16 @@ class Layout:
         self.comparison, self.target = next(iter(known + taken), (None, None))
 
     @cached_property
+    def last_uses(self) -> dict[Call, list[Call]]:
+        """After each call, the results that can be freed. Scoring needs what the tail takes."""
+        last = {source: call for call in self.recorded.calls for source in call.sources}
+        kept = {source for call in self.tail for source in call.sources}
+        found: dict[Call, list[Call]] = {}
+        for source in last.keys() - kept:
+            found.setdefault(last[source], []).append(source)
+        return found
+
+    @cached_property
     def loss(self) -> Result:
         """The root without the factors that accumulation and `GradScaler` put on a mean."""
         loss = self.recorded.root

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ class Replay:
         self._optimizers = {update: self._optimizer(update) for update in self.tape.updates}
         self._updates = Counter[Update]()
         self._shared: Values = {}
-        self._prepared = cache(self._is_prepared)
+        self._prepared: dict[Call, bool] = {}
         self._set_up = self.tape.passes(1)[0].root.call.updates
         self.is_evaluating = False
 
@@ -157,33 +157,33 @@ class Replay:
             return each_tensor(result, lambda t: t.detach().where(layout.mask(t), t))
 
         after = after or (hold_out if self.holds_out else None)
-        return self.run(recorded.calls, values, after, copies_data=layout.has_writes)
-
-    def run(
-        self,
-        calls: Iterable[Call],
-        values: Values,
-        after: Callable[[Call, Any], Any] | None = None,
-        *,
-        copies_data: bool = True,
-    ) -> Values:
-        def fill(argument: Any) -> Any:
-            kind = type(argument)
-            if kind is Result:
-                return self.value(argument, values)
-            if kind is Weight:
-                return self.weights[argument]
-            if kind is Data:
-                if argument not in values:
-                    numbers = self.numbers(argument, values)
-                    values[argument] = numbers.to(argument.device, copy=copies_data)
-                return values[argument]
-            return mapped(argument, fill) if kind is list or kind is tuple else argument
-
-        for call in calls:
+        fill = partial(self._fill, values, layout.has_writes)
+        for call in recorded.calls:
             result = self._make(call, fill)
             values[call] = after(call, result) if after else result
+            for spent in layout.last_uses.get(call, ()):
+                del values[spent]
         return values
+
+    def run(self, calls: Iterable[Call], values: Values, *, copies_data: bool = True) -> Values:
+        for call in calls:
+            values[call] = self._make(call, partial(self._fill, values, copies_data))
+        return values
+
+    def _fill(self, values: Values, copies_data: bool, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is Result:
+            return self.value(argument, values)
+        if kind is Weight:
+            return self.weights[argument]
+        if kind is Data:
+            if argument not in values:
+                numbers = self.numbers(argument, values)
+                values[argument] = numbers.to(argument.device, copy=copies_data)
+            return values[argument]
+        if kind is list or kind is tuple:
+            return kind([self._fill(values, copies_data, each) for each in argument])
+        return argument
 
     def _make(self, call: Call, fill: Callable[[Any], Any]) -> Any:
         args = [fill(each) for each in call.args]
@@ -197,7 +197,7 @@ class Replay:
             result = call.function(*args, **kwargs)
         else:
             autocast = torch.autocast(*call.autocast) if call.autocast else nullcontext()
-            with autocast, torch.set_grad_enabled(call.has_grad):
+            with autocast, torch.set_grad_enabled(call.has_grad and torch.is_grad_enabled()):
                 result = rewrite(call, args, kwargs) if rewrite else call.function(*args, **kwargs)
         return args[0] if call.op == "setitem" else result
 
@@ -209,7 +209,7 @@ class Replay:
     def numbers(self, data: Data, values: Values) -> Tensor:
         """Data are prepared again only if the change is in their preparation."""
         source = data.source
-        if not (self.change.is_preparation and source and self._prepared(source.call)):
+        if not (self.change.is_preparation and source and self._is_prepared(source.call)):
             return data.tensor
         # What was made before training began is made once.
         store = self._shared if source.call.updates == self._set_up else values
@@ -219,8 +219,11 @@ class Replay:
         return numbers.to(data.tensor.dtype) if data.tensor.is_floating_point() else numbers
 
     def _is_prepared(self, call: Call) -> bool:
-        sources = (each.source for each in call.operands if type(each) is Data)
-        return call.site in self.change.sites or any(s and self._prepared(s.call) for s in sources)
+        if call not in self._prepared:
+            sources = (each.source for each in call.operands if type(each) is Data)
+            is_after = any(each and self._is_prepared(each.call) for each in sources)
+            self._prepared[call] = is_after or call.site in self.change.sites
+        return self._prepared[call]
 
 
 def each_tensor(result: Any, convert: Callable[[Tensor], Any]) -> Any:

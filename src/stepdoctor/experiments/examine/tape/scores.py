@@ -53,7 +53,8 @@ class _Scored:
 
     def __init__(self, replay: Replay, recorded: Pass) -> None:
         self._replay, self.layout = replay, replay.layouts[recorded]
-        layout, values = self.layout, replay.forward(recorded)
+        with torch.set_grad_enabled(any(call.op == "autograd.grad" for call in recorded.calls)):
+            layout, values = self.layout, replay.forward(recorded)
         self._calls = [call for call in layout.tail if call.serial <= layout.loss.call.serial]
         self._values: Values = {}
         for call in self._calls:
