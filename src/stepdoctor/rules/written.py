@@ -11,6 +11,7 @@ from stepdoctor.analysis.layer_sizes import POSITIONS
 from stepdoctor.analysis.model_calls import model_call
 from stepdoctor.analysis.wording import is_layers_own
 from stepdoctor.editing import Change, Code, Repair, Replace, SetArgument, SetCallee, part
+from stepdoctor.editing.searching import called_name
 from stepdoctor.facts import Location, ModuleInfo, TracedTensor, ops
 
 _OPERATORS = ops.group("add sub rsub mul div rdiv pow matmul neg eq ne lt le gt ge and or getitem")
@@ -18,17 +19,10 @@ _HAS_LAYOUT = r"^(RNN|GRU|LSTM|MultiheadAttention|Transformer(\w+Layer)?)$"
 _OPERATOR_NODES = ast.BinOp | ast.AugAssign | ast.Compare | ast.UnaryOp | ast.Subscript
 
 
-def name_called(node: ast.AST | None) -> str:
-    """The last word of the callee; dots for one that has none, such as `layers[0]`."""
-    match node:
-        case ast.Call(ast.Attribute(attr=name) | ast.Name(name)):
-            return name
-    return "..." if isinstance(node, ast.Call) else ""
-
-
 def callee_of(at: Location | None) -> str:
-    """Empty if there is no call at the location."""
-    return name_called(at.node) if at else ""
+    """The last word of what is called there; dots if it has none, as `layers[0]`; else empty."""
+    node = at.node if at else None
+    return (called_name(node) or "...") if isinstance(node, ast.Call) else ""
 
 
 def call_at(value: TracedTensor) -> Location | None:
@@ -141,7 +135,7 @@ def expressions(near: Location | None, wanted: Callable[[ast.AST], object]) -> I
 
 def calls_named(near: Location | None, *names: str) -> Iterator[Location]:
     """The calls in the same file of a function, method or class with one of these names."""
-    return expressions(near, lambda node: name_called(node) in names)
+    return expressions(near, lambda node: called_name(node) in names)
 
 
 def is_inside(inner: Location | None, outer: Location | None) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 from itertools import count
 
 from stepdoctor.editing import Change, Code, Insert, Repair, Replace, part
+from stepdoctor.editing.searching import called_name
 from stepdoctor.facts import Location
-from stepdoctor.rules.written import callee_of, expressions, is_inside, name_called
+from stepdoctor.rules.written import callee_of, expressions, is_inside
 
 _NOT_TORCH = ("np.", "numpy.", "math.")
 _MAY_BE_A_MODULE = re.compile(r"(self\.)?\w+(\[.*\])?")
@@ -41,7 +42,7 @@ def _free_name(near: Location, taken: Collection[str]) -> str:
 
 
 def _may_be_one(node: ast.AST) -> bool:
-    return name_called(node) in ("log", "log1p") or isinstance(getattr(node, "op", None), ast.Div)
+    return called_name(node) in ("log", "log1p") or isinstance(getattr(node, "op", None), ast.Div)
 
 
 def _forms(at: Location) -> Iterator[_Form]:
