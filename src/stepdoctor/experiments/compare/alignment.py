@@ -122,6 +122,13 @@ class Alignment:
         is_whole = len(self.a.ranks) == len(self.b.ranks) and bool((sizes[0] == sizes[1]).all())
         return is_whole and self.gaps("weights").max(initial=0) < ROUNDING
 
+    @property
+    def usual_backwards(self) -> tuple[int, int]:
+        a, b = (
+            int(np.median(run.marks["losses"]["size"][: run.steps])) for run in (self.a, self.b)
+        )
+        return a, b
+
     def largest_gap(self, step: int, names: tuple[str, ...] = _RESULTS) -> float:
         return max(float(self.gaps(name)[step]) for name in names)
 

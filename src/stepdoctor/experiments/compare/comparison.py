@@ -82,6 +82,8 @@ class Comparison:
         self._sides = {a.name: a, b.name: b}
         self._recorder, self._steps = recorder, steps or MOST_STEPS
         self._is_repeat = a.is_same_as(b)
+        self._by_hand: set[str] = set()
+        """The sides that call backward, and never their optimizer."""
 
     def run(self) -> Result:
         """A long run is first compared as far as it gets in a minute, as most part early."""
@@ -114,6 +116,10 @@ class Comparison:
 
     def _marks(self, side: Side, **plan: Any) -> Run:
         run = self._record(side, "recording", **{"steps": self._steps, **plan})
+        has_backward = any(len(log.marks) for log in run.logs)
+        if not run.steps and has_backward and not run.has_failed and side.name not in self._by_hand:
+            self._by_hand.add(side.name)
+            return self._marks(side, **plan)
         if not run.steps and run.has_failed:
             status = run.outcome.status
             raise Trouble(f"{side.name} ended with status {status} before its first step", run)
@@ -122,7 +128,8 @@ class Comparison:
         return run
 
     def _record(self, side: Side, purpose: str, **plan: Any) -> Run:
-        run = self._recorder.record(side, purpose, **plan)
+        by_hand = side.name in self._by_hand
+        run = self._recorder.record(side, purpose, counts_backwards=by_hand, **plan)
         if failure := next(run.everywhere(Failure), None):
             raise Trouble(f"the recording of {side.name} failed: {failure.reason}")
         return run
@@ -168,7 +175,7 @@ class Comparison:
             purpose = f"examining step {step + shift:,}"
             runs.append(self._record(self._sides[run.name], purpose, **plan))
         a, b = runs
-        return replace(marks, a=a, b=b), Pair(a, b, marks.offset, step)
+        return replace(marks, a=a, b=b), Pair(a, b, marks.offset, step, marks.usual_backwards)
 
     def _unlocated(self, marks: Alignment, pair: Pair | None) -> Cause:
         stacks = [each.stack for each in pair.b.all(Backward, pair.step)] if pair else []
@@ -201,9 +208,7 @@ class Comparison:
                 continue
             tried.add(cause.pin)
             purpose, pinned = f"pinning {_PINNED[cause.pin]}", frozenset([cause.pin])
-            a, b = (
-                self._recorder.record(side, purpose, steps=step + 1, pinned=pinned) for _ in "ab"
-            )
+            a, b = (self._record(side, purpose, steps=step + 1, pinned=pinned) for _ in "ab")
             if a.steps and b.steps and Alignment(a, b, is_repeat=True).first is None:
                 cause.evidence.append(
                     f"with {_PINNED[cause.pin]} pinned, two runs agree in that step"
@@ -234,6 +239,8 @@ class Comparison:
                 else None
             )
             cause = cause or change_cause(pair, keeps_weights=marks.keeps_weights)
+            if cause and marks.is_resume:
+                cause.rule = "state-not-restored"
             if not cause and step == first and marks.is_beyond_rounding(step):
                 cause = self._unlocated(marks, pair)
             if cause or step == first:

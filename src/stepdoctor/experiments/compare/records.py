@@ -27,6 +27,8 @@ class Plan(Struct, frozen=True):
     steps: int = MOST_STEPS
     counted_from: int | None = None
     """The digest of the weights at which the count of `steps` begins."""
+    counts_backwards: bool = False
+    """For a script that builds an optimizer, and updates its weights without it."""
     detailed: frozenset[int] = frozenset()
     """The steps whose lines and operations are recorded."""
     pinned: frozenset[str] = frozenset()

@@ -53,6 +53,8 @@ class Pair:
     b: Run
     offset: int
     step: int
+    usual_backwards: tuple[int, int] = (1, 1)
+    """How many backward calls most steps of `a` and of `b` have."""
 
     @cached_property
     def tolerance(self) -> float:

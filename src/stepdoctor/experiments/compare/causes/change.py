@@ -1,5 +1,7 @@
 """Judges one step of two different programs: a real change and its cause, or only rounding."""
 
+from itertools import product
+
 from stepdoctor.experiments.compare.causes.cause import Cause, Pair
 from stepdoctor.experiments.compare.causes.forward import forward_cause
 from stepdoctor.experiments.compare.causes.gradients import (
@@ -48,7 +50,8 @@ def _training_cause(pair: Pair, step: int) -> Cause | None:
         gap = backwards[0][-1].after._replace(size=0).gap(backwards[1][-1].after._replace(size=0))
     if gap <= pair.tolerance:
         return update_cause(pair, step, theirs, mine)
-    if parts(pair.a, step + pair.offset) != parts(pair.b, step) and _is_divided(pair, step):
+    is_parted = parts(pair.a, step + pair.offset) != parts(pair.b, step)
+    if _is_divided(pair, step) if is_parted else len(set(pair.usual_backwards)) > 1:
         return split_cause(pair, step)
     losses = list(zip(*backwards, strict=False))
     for other, own in losses if len(backwards[0]) == len(backwards[1]) else ():
@@ -109,21 +112,40 @@ def _evaluation_cause(pair: Pair, step: int) -> Cause | None:
 def _statistics_cause(pair: Pair, step: int) -> Cause | None:
     """A norm layer's momentum changes its buffers, and nothing else until the evaluation."""
     runs = (pair.a, step + pair.offset), (pair.b, step)
-    calls = ([o for o in run.all(Operation, at) if "momentum" in o.arguments] for run, at in runs)
-    for theirs, mine in zip(*calls, strict=False):
-        if theirs.outputs[0].gap(mine.outputs[0]) < pair.tolerance:
-            values = theirs.arguments["momentum"], mine.arguments["momentum"]
-            if values[0] != values[1]:
-                a, b = pair.a.name, pair.b.name
-                return Cause(
-                    "changed-operation",
-                    pair.place(mine.built or mine.stack),
-                    f"`{mine.layer or mine.name}` has `momentum={values[1]}` in {b}, and"
-                    f" {values[0]} in {a}",
-                    "its running statistics differ",
-                    f"give it `momentum={values[0]}`, if the change is not meant",
-                    related=[(pair.place_in_a(theirs.built or theirs.stack), f"in {a}")],
-                )
+    theirs, mine = (
+        [
+            o
+            for o in run.all(Operation, at)
+            if "momentum" in o.arguments and o.arguments.get("training") != "False"
+        ]
+        for run, at in runs
+    )
+    a, b = pair.a.name, pair.b.name
+    alike = [
+        each
+        for each in product(theirs, mine)
+        if each[0].outputs[0].gap(each[1].outputs[0]) < pair.tolerance
+    ]
+    for other, own in alike:
+        if (momentum := other.arguments["momentum"]) != own.arguments["momentum"]:
+            return Cause(
+                "changed-operation",
+                pair.place(own.built or own.stack),
+                f"`{own.layer or own.name}` has `momentum={own.arguments['momentum']}` in {b},"
+                f" and {momentum} in {a}",
+                "its running statistics differ",
+                f"give it `momentum={momentum}`, if the change is not meant",
+                related=[(pair.place_in_a(other.built or other.stack), f"in {a}")],
+            )
+    if alike and len(mine) > len(theirs):
+        return Cause(
+            "changed-mode",
+            pair.first_own(each.stack for each in mine[len(theirs) :] + mine)
+            or pair.b.at(mine[-1].stack),
+            f"{b} runs `{mine[-1].layer}` in training mode more often than {a}",
+            "updates its running statistics",
+            "use the outputs that you have, or call `model.eval()` first: `no_grad` is not enough",
+        )
     return None
 
 
@@ -163,15 +185,15 @@ def _unexplained(pair: Pair, step: int, gap: float) -> Cause | None:
     own = [
         line.stack for line in pair.b.lines if line.step == step and pair.own_frame(line.stack[:1])
     ]
-    touching = [
-        stack for stack in own if "grad" in pair.b.text(stack[0]) or mine.stack[0:1] == stack[1:2]
-    ]
+    inside = [stack for stack in own if mine.stack[:1] == stack[1:2]]
+    touching = [stack for stack in own if "grad" in pair.b.text(stack[0]).replace("zero_grad", "")]
+    forward = [each.stack for each in pair.b.all(Operation, step) if each.outputs[0].requires_grad]
     return Cause(
         "changed-gradient",
-        pair.place([*touching, mine.stack][0]),
+        pair.first_own([*inside[::-1], *touching, *forward]) or pair.b.at(mine.stack),
         f"the gradients differ between {a} and {b}, though the losses are the same",
         "the gradients differ from here",
-        "check each custom `backward`, each hook and all that changes `.grad`",
+        "check each custom `backward`, hook and checkpointed call, and all that changes `.grad`",
         related=[(pair.a.at(theirs.stack), f"in {a}")],
     )
 

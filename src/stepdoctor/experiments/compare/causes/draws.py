@@ -35,11 +35,10 @@ def parting(pair: Pair, generator: str, index: int) -> Parting | None:
         if is_seeding or in_a:
             break
     # An extra statement may have made the very draws that were meant for this one.
-    earlier = (
-        [i for i in range(found.index) if generator in pair.b.lines[i].writes] if found else []
-    )
-    if found and earlier and not found.is_seeding:
-        before, text = pair.b.lines[earlier[-1]], pair.b.text(found.line.stack[0])
+    at = found.index if found else index
+    earlier = [i for i in range(at) if generator in pair.b.lines[i].writes]
+    if earlier and not (found and found.is_seeding):
+        before, text = pair.b.lines[earlier[-1]], pair.b.text(pair.b.lines[at].stack[0])
         for other in (e for e in theirs if e.reads[generator] == before.reads[generator]):
             if pair.a.text(other.stack[0]) == text != pair.b.text(before.stack[0]):
                 return Parting(earlier[-1], before, False, other)

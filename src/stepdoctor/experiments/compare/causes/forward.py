@@ -71,7 +71,9 @@ def _input_cause(pair: Pair, walk: Walk, mine: Operation, theirs: Operation | No
         return (
             changed_draws(pair, "<torch>", index) if theirs and theirs.name == mine.name else None
         )
-    if walk.has_outside_input(mine):
+    if walk.has_outside_input(mine) and (
+        mine.outputs[0].requires_grad or not _is_weight(pair, mine)
+    ):
         return loader_cause(pair) or python_cause(pair, index)
     return None if mine.inputs else python_cause(pair, index)
 
@@ -105,7 +107,21 @@ def _rule(pair: Pair, operation: Operation) -> str:
         return "changed-layout"
     if is_inside or operation.layer:
         return "changed-operation"
+    if _is_weight(pair, operation):
+        return "changed-update"
     return "changed-loss" if operation.outputs[0].requires_grad else "changed-data"
+
+
+def _is_weight(pair: Pair, operation: Operation) -> bool:
+    """A layer takes its result as a weight, as those of a moving average are."""
+    made = operation.outputs[0].key
+    layers = (each for each in pair.b.all(Operation) if each.layer and not _LOSS.search(each.name))
+    return any(
+        made == weight.key
+        for each in layers
+        for weight in each.inputs[1:3]
+        if "float" in weight.dtype
+    )
 
 
 def _is_within(inner: Stack, outer: Stack) -> bool:

@@ -62,7 +62,8 @@ def graph_cause(pair: Pair, theirs: Backward, mine: Backward) -> Cause | None:
     for is_mine, own, others in ((True, cuts[1], cuts[0]), (False, cuts[0], cuts[1])):
         other = a if is_mine else b
         for cut in own:
-            if any(a.match(cut.outputs[0], each.outputs[0]) for each in others):
+            is_shared = any(a.match(cut.outputs[0], each.outputs[0]) for each in others)
+            if is_shared or _is_in_function(pair.b if is_mine else pair.a, cut):
                 continue
             same = [o for o in other.operations if a.match(o.outputs[0], cut.outputs[0])]
             if not (same := [o for o in same if o.outputs[0].requires_grad and o.step == cut.step]):
@@ -81,6 +82,12 @@ def graph_cause(pair: Pair, theirs: Backward, mine: Backward) -> Cause | None:
                 [(pair.place_in_a(same[-1].stack if is_mine else cut.stack), f"in {names[0]}")],
             )
     return None
+
+
+def _is_in_function(run: Run, operation: Operation) -> bool:
+    """A custom `Function` computes without a graph, and has a `backward` of its own."""
+    scopes = (run.location(site).scope for site in operation.stack)
+    return any(scope and [each.arg for each in scope.args.args[:1]] == ["ctx"] for scope in scopes)
 
 
 def _cuts(graph: Graph, backward: Backward) -> list[Operation]:

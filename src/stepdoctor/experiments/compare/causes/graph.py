@@ -126,10 +126,8 @@ class Walk:
                 before_b = self._unshared(self.b, my_input, index)
                 if before_b or (before_a and self.a.has(my_input)):
                     return self._among(before_a, before_b, index, my_input)
-        if theirs and theirs.name != mine.name:
-            mine = _likeliest(
-                [operations[i] for i in in_b if i >= index], theirs, self._later(in_a)
-            )
+        if theirs and _is_spelt_out(theirs, mine):
+            mine = _likeliest([operations[i] for i in in_b if i >= index], self._later(in_a))
         makers = [self.b.maker(each, index) for each in mine.inputs[:1]]
         source = next((operations[maker] for maker in makers if maker is not None), None)
         return Departure(mine, theirs, used, source)
@@ -143,8 +141,13 @@ class Walk:
     ) -> list[tuple[Summary, Summary]]:
         """Those that account for the other result, if the operations themselves may be the same."""
         pairs = [p for p in zip(theirs.inputs, mine.inputs, strict=False) if not self.b.match(*p)]
+
+        def is_alike(their_input: Summary, my_input: Summary) -> bool:
+            """One run may take row by row what the other takes at once."""
+            return len(their_input.shape) == len(my_input.shape) or not self.a.has(my_input)
+
         if theirs.name == mine.name:
-            return [] if changed_arguments(theirs, mine) else pairs
+            return [] if changed_arguments(theirs, mine) else [p for p in pairs if is_alike(*p)]
         return [p for p in pairs if p[0].layout == p[1].layout and not self.a.has(p[1])]
 
     def _told_otherwise(self, operation: Operation, graph: Graph) -> Operation | None:
@@ -179,7 +182,8 @@ class Walk:
                 continue
             if (index := self._counterpart(mine, in_a)) is not None:
                 theirs = self.a.operations[index]
-                if self.same_inputs(theirs, mine) and changed_arguments(theirs, mine):
+                is_told = changed_arguments(theirs, mine) and not _is_spelt_out(theirs, mine)
+                if is_told and self.same_inputs(theirs, mine):
                     return Departure(mine, theirs)
         return None
 
@@ -193,17 +197,21 @@ class Walk:
         return is_as_long and all(map(self.a.match, theirs.inputs, mine.inputs))
 
 
-def _likeliest(
-    mine: list[Operation], theirs: Operation, shared: set[tuple[str, tuple[int, ...]]]
-) -> Operation:
-    """Of the operations that spell out one of the other run's, the one with a choice in it.
+def _is_spelt_out(theirs: Operation, mine: Operation) -> bool:
+    """`mine` is the first of several operations that take the place of the other run's."""
+    if theirs.name == mine.name:  # Such as a loss without its reduction.
+        is_reduced = "reduction" in mine.arguments or not changed_arguments(theirs, mine)
+        return is_reduced and len(theirs.outputs[0].shape) != len(mine.outputs[0].shape)
+    return mine.name in _PLAIN and theirs.name not in _PLAIN
 
-    None of their results can be compared, and a plain mean or sum is hard to get wrong.
-    """
-    own = takewhile(lambda each: (each.name, each.outputs[0].layout) not in shared, mine)
-    is_spelt_out = mine[0].name in _PLAIN and theirs.name not in _PLAIN
-    chosen = (each for each in own if each.name not in _PLAIN and not is_rearranging(each))
-    return next(chosen, mine[0]) if is_spelt_out else mine[0]
+
+def _likeliest(mine: list[Operation], shared: set[tuple[str, tuple[int, ...]]]) -> Operation:
+    """None of their results can be compared, so take the one in which there is most to choose."""
+    rest = takewhile(lambda each: (each.name, each.outputs[0].layout) not in shared, mine[1:])
+    own = [mine[0], *(each for each in rest if not is_rearranging(each))]
+    spreads = [each for each in own if each.name in ("var", "std")]
+    divisions = [each for each in own[1:] if each.name in ("div", "truediv", "mean")]
+    return [*spreads, *divisions[-1:], *(each for each in own if each.name not in _PLAIN), *own][0]
 
 
 def _is_filled(operation: Operation) -> bool:

@@ -45,7 +45,11 @@ def lost_part(
     if own.kind == other.kind == "number":
         evidence = [both(f"{value.text}.{names[0]}", own, other)]
 
-    changes = _changes(resumed, value, parts[0], variable)
+    made = [line.writes for line in run.lines if covers(line, built)]
+    named = (
+        name for writes in made for name in writes if run.value(writes[name]).text == value.text
+    )
+    changes = _changes(resumed, value, parts[0], variable or next(named, ""))
     if later := _overwritten(resumed, value, parts[0], wanted, changes):
         message = f"after the checkpoint is read, this changes {what}"
         fix = "do this before the checkpoint is loaded, or only in a fresh run"
@@ -61,8 +65,9 @@ def lost_part(
     cause.evidence, cause.related = evidence, [(run.at(built), "built here"), *cause.related]
     calls = [call for call in run.all(Call, 0) if call.name == "load_state_dict"]
     loads = [call.stack for call in calls if call.owner == value.kind]
-    if loading := [i for i in changes if any(covers(run.lines[i], stack) for stack in loads)]:
-        cause.location, cause.label = run.at(run.lines[loading[-1]].stack), "loads other values"
+    changing = [run.lines[index] for index in changes]
+    if loading := [s for s in loads if any(covers(e, (site,)) for site in s for e in changing)]:
+        cause.location, cause.label = run.at(loading[-1]), "loads other values"
         cause.message = f"the checkpoint and the unbroken run differ in {what}"
         cause.fix = (
             "save it unchanged, after the last step's updates, in a run with the same settings"
@@ -84,7 +89,7 @@ def _changes(resumed: Resumed, like: Value, part: str, variable: str) -> dict[in
     run, changes = resumed.run, {}
     lines = {index: line for index, line in enumerate(run.lines) if line.step == 0}
     # Another object may be of the same class, as a model's moving average is.
-    is_named = "." not in variable and any(variable in line.writes for line in lines.values())
+    is_named = any(variable in line.writes for line in lines.values()) and variable != "return"
     for index, line in lines.items():
         for name, digest in line.writes.items():
             new, old = run.value(digest), run.value(line.reads.get(name))

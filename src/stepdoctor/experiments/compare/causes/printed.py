@@ -12,6 +12,8 @@ from stepdoctor.experiments.compare.runs import Run, covers
 
 _OTHER_RESULT = Decimal("1e-3")
 """Relative. Rounding in the sums behind a metric stays well below this."""
+_PRINTING = re.compile("print|log|write|echo")
+"""A framework's own lines, such as the mean loss since it started, are left out."""
 _CLOCK = re.compile(r"\b(time|time_ns|perf_counter|monotonic|now|memory_\w+)\(")
 
 
@@ -35,7 +37,7 @@ def first_mismatch(a: Run, b: Run, offset: int) -> Mismatch | None:
     )
     for side, (run, shift) in enumerate(((a, offset), (b, 0))):
         for line in run.all(Printed):
-            if line.step > shift and line.stack:
+            if line.step > shift and line.stack and _PRINTING.search(run.text(line.stack[0])):
                 lines[line.step - shift, line.form][side].append(line)
     for theirs, mine in (each for each in lines.values() if len(each[0]) == len(each[1])):
         for other, own in zip(theirs, mine, strict=True):

@@ -7,6 +7,7 @@ from stepdoctor.experiments.compare.causes.cause import GENERATOR_NAMES, SEEDING
 from stepdoctor.experiments.compare.causes.flow import Flow, Root, flows
 
 _SEEDS = {"<torch>": "torch.manual_seed", "<numpy>": "np.random.seed", "<random>": "random.seed"}
+_ARRIVING = r"\b(as_completed|imap_unordered)\(|in_order=False"
 _UNSEEDED, _VARYING = "unseeded-draw", "varying-value"
 
 
@@ -88,7 +89,7 @@ _SOURCES = (
         "initialise it, as with `torch.zeros` or a function of `nn.init`",
     ),
     _Source(
-        r"\b(as_completed|imap_unordered|Thread|wait)\(|\.(join|get|result)\(\)|in_order=False",
+        _ARRIVING + r"|\.(join|get|result)\(\)",
         _VARYING,
         "the order in which threads or processes finish decides a result",
         "takes results as they arrive",
@@ -118,6 +119,8 @@ def repeat_causes(pair: Pair, printing: list[int] | None = None) -> list[Cause]:
         reached = flow.roots(starts)
         # A value may decide a result by choosing a branch, which leaves no trail of values.
         others = flow.roots(filter(flow.differing_writes, flow.others))
+        # The tasks differ already, as objects, when their results are collected.
+        others += [Root(i, ()) for i in flow.others if re.search(_ARRIVING, flow.text(i))]
         for root in [*reached, *(root for root in others if root not in reached)]:
             if not flow.differing_writes(root.index):
                 continue
@@ -125,7 +128,7 @@ def repeat_causes(pair: Pair, printing: list[int] | None = None) -> list[Cause]:
             if root in reached:
                 ranked.append((min(order, 1) if cause.is_chance else 3, cause))
             elif cause.is_chance:
-                ranked.append((2 if cause.rule == _UNSEEDED else 4, cause))
+                ranked.append((4 if cause.pin in ("clock", "hash", "listing") else 2, cause))
     return [cause for _, cause in sorted(ranked, key=lambda each: each[0])]
 
 
@@ -135,7 +138,8 @@ def _cause(flow: Flow, root: Root) -> Cause:
         return replace(_unseeded(flow, root.index, drawn[0]), is_chance=True)
     values = [flow.run.value(line.writes.get(name)) for name in written]
     source = next((s for s in _SOURCES if re.search(s.calls, flow.text(root.index))), _UNKNOWN)
-    inner = [flow.run.value(part) for value in values for part in value.parts.values()]
+    containers = [value for value in values if value.kind in ("list", "dict")]
+    inner = [flow.run.value(part) for value in containers for part in value.parts.values()]
     if source is _UNKNOWN and any(value.kind == "set" for value in values + inner):
         source = _SET
     location = flow.run.at(line.stack)

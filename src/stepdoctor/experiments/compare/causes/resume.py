@@ -30,14 +30,17 @@ def resume_cause(pair: Pair, differing: list[str]) -> Cause | None:
     flow = resumed.flow
     if "weights" in differing and step == 0:
         return lost_object(resumed, step, "parameter")
+    # A scaler that starts anew skips other updates, and all else then differs too.
+    if found := lost_object(resumed, 0, "scaler"):
+        return found
     if "weights" in differing:
         settings = [i for i in flow.others if re.search(r"\['\w+'\] \S?=", flow.text(i))]
-        found = lost_object(resumed, step - 1, "state", "scaler", "scheduler")
+        found = lost_object(resumed, step - 1, "state", "scheduler")
         found = found or lost_object(resumed, 0, "state") or lost_variable(resumed, settings)
         if found := found or lost_object(resumed, step - 1, "setting"):
             return replace(found, step=step - 1)
     found = lost_variable(resumed, flow.training_lines())
-    if found := found or lost_object(resumed, step, "scaler", "buffer", "parameter", "attribute"):
+    if found := found or lost_object(resumed, step, "buffer", "parameter", "attribute"):
         return found
     # A framework's loop has no statements of the user's.
     if "inputs" in differing:
@@ -122,17 +125,22 @@ def _plain(
     resumed: Resumed, flow: Flow, root: Root, name: str, value: Value, expected: Value
 ) -> Cause:
     run, (origin, name) = resumed.run, _first_origin(resumed, flow, root.index, name)
+    loaded = [index for index, line in enumerate(flow.lines) if covers(line, resumed.load)]
     what, evidence = f"`{name}`", _numbers(resumed, flow, root) if value.kind == "number" else []
     parts = [part for part, digest in value.parts.items() if expected.parts.get(part) != digest]
     if "generator" in {value.kind, *(run.value(value.parts[part]).kind for part in parts)}:
         what = f"the RNG state of the random generator in `{name}`"
     elif value.kind in ("loader", "sampler"):
         what = f"the state of `{name}`, such as its sampler's epoch or position"
+    elif value.kind == "object" and loaded:  # Its own method may restore some of it.
+        after = flow.lines[loaded[0] : min(flow.training_lines(), default=None)]
+        restored = {written.rpartition(".")[2] for line in after for written in line.writes}
+        if lost := [part for part in parts if part not in restored]:
+            what, origin = f"`{name}.{lost[0]}`", None
     if parts and not parts[0].isdecimal():
         evidence = [f"it differs from the unbroken run's in {listed(parts)}"]
     made = None if origin is None else run.at(flow.lines[origin].stack)
     used = run.at(flow.lines[root.index].stack), "first matters here"
-    loaded = [index for index, line in enumerate(flow.lines) if covers(line, resumed.load)]
     if origin is None or not loaded or origin < loaded[0]:
         fix = f"save {what} in the checkpoint, and restore it when resuming"
         cause = resumed.missing(what, fix, made)

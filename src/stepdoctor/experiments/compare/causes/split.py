@@ -59,7 +59,8 @@ def _rows_cause(pair: Pair, step: int) -> Cause | None:
     elif theirs.total() != mine.total():
         message = f"one update takes {mine.total():,} rows in {b}, and {theirs.total():,} in {a}"
         fix = "keep the whole batch the same: divide the batch size by the number of parts or ranks"
-        if len(pair.a.ranks) == len(pair.b.ranks) and (step or not loaders):
+        if not loaders or len(pair.b.all(Backward, step)) != pair.usual_backwards[1]:
+            fix = "update after every full group of accumulated batches, and after the last group"
             stacks = [each.stack for each in pair.b.all(Update, step)] + stacks
     else:
         message = f"{b} trains on other rows in this step than {a} does"
@@ -88,9 +89,14 @@ def _unshared_cause(pair: Pair, step: int) -> Cause | None:
 def _sums(run: Run, step: int) -> dict[tuple[Stack, str], tuple[Operation, list[float]]]:
     """Each expression's outputs, added over all parts of the batch."""
     sums: dict[tuple[Stack, str], tuple[Operation, list[float]]] = {}
+    seen: set[object] = set()
     for rank in run.ranks:
         for each in rank.all(Operation, step):
-            if (output := each.outputs[0]).requires_grad and output.layout and each.inputs:
+            output = each.outputs[0]
+            # What all parts compute alike, such as the first weights, depends on no row.
+            is_first = output.key not in seen
+            seen.add(output.key)
+            if is_first and output.requires_grad and output.layout and each.inputs:
                 key = (*each.stack, *each.built), each.name
                 totals = sums.setdefault(key, (each, [0.0, 0.0, 0.0]))[1]
                 totals[0] += output.totals.size

@@ -65,7 +65,9 @@ def parameters_cause(pair: Pair, theirs: list[Update], mine: list[Update]) -> Ca
     side = bool(only[1])
     names = listed([p.name or str(list(p.before.shape)) for p in only[side]])
     freezing = (line.stack for line in pair.b.lines_with("requires_grad"))
-    location = pair.first_own(freezing) or pair.place(mine[0].built)
+    built = pair.place(mine[0].built)
+    in_a = (pair.only_in_a(line.stack, built) for line in pair.a.lines_with("requires_grad"))
+    location = pair.first_own([*freezing, mine[0].built]) or next(filter(None, in_a), built)
     return Cause(
         _RULE,
         location,

@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from stepdoctor.experiments.compare.recording import generators
 from stepdoctor.experiments.compare.recording.log import Log
-from stepdoctor.experiments.compare.recording.tensors import Sums, digest_of
+from stepdoctor.experiments.compare.recording.tensors import MASK, Sums
 from stepdoctor.experiments.compare.records import MARK, Halt, Load
 from stepdoctor.patching import Patches
 from stepdoctor.patching.modes import is_script_observing
@@ -32,10 +32,12 @@ from stepdoctor.torch_compat.tensors import optimizer_parameters, tensors_in
 
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "initial_lr"}
 """Entries of a parameter group that do not decide what an update computes."""
+_NUMBERS = {bool, int, float}
+"""Their hashes are the same in every process."""
 _IDLE_UPDATES = 65
 """When another optimizer has made so many and the first none, the other counts the steps."""
-_MOST_BACKWARDS = 512
-"""So many without any update are no accumulation: the script updates its weights by hand."""
+_MOST_BACKWARDS = 2_048
+"""So many before any update are no accumulation, and the run is ended to be counted otherwise."""
 _FEW_MODELS = 64
 
 
@@ -127,7 +129,8 @@ class StepRecorder:
             result = original(*args, **kwargs)
         finally:
             self._is_in_backward = False
-        self.run(self.after_backward, losses)
+        if self.log.is_detailed or self._is_updated_by_hand():
+            self.run(self.after_backward, losses)
         return result
 
     @never_compile
@@ -179,29 +182,35 @@ class StepRecorder:
         if is_evaluation:
             self._evaluation.add(outputs)
         else:
-            self._inputs.add(tensor for tensor in inputs if not tensor.requires_grad)
+            self._inputs.add_digests([tensor for tensor in inputs if not tensor.requires_grad])
 
     def before_backward(self, losses: list[Tensor]) -> None:
-        self._losses.add(losses)
+        self._losses.add_loss(losses)
         self._backwards += 1
+        if not self.log.step and self._backwards > _MOST_BACKWARDS:
+            self._halt()
         if self._is_updated_by_hand() and self.log.step < 2:
             self._leaves = [ref(leaf) for leaf in _leaves_of(losses)]
 
     def after_backward(self, losses: list[Tensor]) -> None:
         if self._is_updated_by_hand():
             self._trained = self.parameters()
-            self._weights.add(self._trained)
-            self._gradients.add(gradients_of(self._trained))
+            self._weights.add_weights(self._trained)
+            self._gradients.add_weights(gradients_of(self._trained))
             self.end_step()
 
     def _is_updated_by_hand(self) -> bool:
-        return not self._primary and (not self.optimizers or self._backwards > _MOST_BACKWARDS)
+        return not self._primary and (not self.optimizers or self.log.plan.counts_backwards)
 
     def parameters(self) -> list[Tensor]:
         """All that can train."""
         optimizers = [optimizer for each in self.optimizers if (optimizer := each())]
         found = [p for optimizer in optimizers for p in optimizer_parameters(optimizer)]
-        found = found or [leaf for each in self._leaves if (leaf := each()) is not None]
+        found = (
+            found
+            if self._primary or not self._leaves
+            else [leaf for each in self._leaves if (leaf := each()) is not None]
+        )
         return list({id(p): p for p in found if p.requires_grad}.values())
 
     def is_primary(self, optimizer: Optimizer) -> bool:
@@ -215,7 +224,7 @@ class StepRecorder:
                 return
             self._primary = ref(optimizer)
         self._trained = self.parameters()
-        self._weights = Sums().add(self._trained)
+        self._weights = Sums().add_weights(self._trained)
         if not has_closure:
             self._read_gradients(optimizer)
 
@@ -229,9 +238,15 @@ class StepRecorder:
             self.end_step()
 
     def _read_gradients(self, optimizer: Optimizer) -> None:
-        self._gradients = Sums().add(gradients_of(optimizer_parameters(optimizer)))
-        settings = [settings_of(group) for group in optimizer.param_groups]
-        self._settings = xxh3_64_intdigest(repr((type(optimizer).__name__, settings)).encode())
+        self._gradients = Sums().add_weights(gradients_of(optimizer_parameters(optimizer)))
+        settings = [
+            float(value) if key == "lr" else value
+            for group in optimizer.param_groups
+            for key, value in group.items()
+            if key == "lr" or (type(value) in _NUMBERS and key not in _NOT_SETTINGS)
+            if value is not None
+        ]
+        self._settings = hash(tuple(settings)) & MASK
 
     def end_step(self) -> None:
         if self.log.step == 0:
@@ -251,14 +266,16 @@ class StepRecorder:
             self._halt()
 
     def _write_mark(self) -> int:
-        tables = {id(table): table for tables in self._buffers.values() for table in tables}
-        buffers = (b for table in tables.values() for b in table.values() if b is not None)
+        buffers = Sums()
+        if self._buffers:
+            tables = {id(table): table for tables in self._buffers.values() for table in tables}
+            buffers.add(b for table in tables.values() for b in table.values() if b is not None)
         weights = self._weights.read()
         self.log.write_mark(
             MARK.pack(
                 *weights,
                 *self._gradients.read(),
-                *Sums().add(buffers).read(),
+                *buffers.read(),
                 *self._losses.read(),
                 *self._evaluation.read(),
                 self._inputs.read()[0],
@@ -279,9 +296,9 @@ class StepRecorder:
             self.run(self.write_last_mark)
 
     def write_last_mark(self) -> None:
-        if self.log.step:
+        if self.log.step or self._backwards:
             # Kept from the last step, as the function that trained may have returned.
-            self._weights = Sums().add(self._trained)
+            self._weights = Sums().add_weights(self._trained)
             self._write_mark()
             self.log.write_mark(b"\0")  # Tells this mark from that of a step.
 
@@ -295,7 +312,7 @@ class StepRecorder:
 
 
 def torch_state() -> int:
-    return digest_of(torch.default_generator.get_state())
+    return xxh3_64_intdigest(torch.default_generator.get_state().numpy().data)
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, str]:

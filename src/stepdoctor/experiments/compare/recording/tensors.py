@@ -8,12 +8,14 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from stepdoctor.experiments.compare.records import Summary, Totals
+from stepdoctor.torch_compat import private
 from stepdoctor.torch_compat.tensors import dense, dtype_name
 
 MASK = (1 << 64) - 1
 _LARGE = 1 << 15
 """Tensors with fewer elements are joined, as a call for each would cost more than the copy."""
-_MOST_JOINED = 128
+_MOST_JOINED, _SMALL_MODEL, _ROW = 128, 1 << 18, 1 << 10
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _PROJECTIONS, _PROJECTED = 3, 1 << 16
 _MASKED = 1e8
 """A number past this is a mask's filling, which would hide all others in a sum."""
@@ -51,12 +53,45 @@ class Sums:
             self._add(torch.cat(small) if len(small) > 1 else small[0])
         return self
 
+    def add_digests(self, tensors: list[Tensor]) -> None:
+        """Where the totals are not needed, and would cost more than the digest."""
+        for tensor in tensors:
+            if type(tensor) is Tensor and tensor.is_cpu and (numbers := dense(tensor)) is not None:
+                self._digest += digest_of(numbers)
+            else:
+                self.add([tensor])
+
+    def add_loss(self, losses: list[Tensor]) -> None:
+        for loss in losses:
+            if type(loss) is not Tensor or not loss.is_cpu or loss.ndim or loss.is_complex():
+                self.add([loss])
+                continue
+            value = loss.item()
+            self._digest += xxh3_64_intdigest(float(value).hex().encode())
+            self._size, self._total = self._size + 1, self._total + value
+            self._squares += value * value
+
+    def add_weights(self, tensors: list[Tensor]) -> "Sums":
+        """Parameters or their gradients. Those of a small model on the CPU take one call in all."""
+        is_plain = all(
+            type(each) in _PLAIN_TYPES
+            and each.is_cpu
+            and each.dtype is torch.float32
+            and not each.is_sparse
+            for each in tensors
+        )
+        if not (is_plain and 0 < sum(map(Tensor.numel, tensors)) < _SMALL_MODEL):
+            return self.add(tensors)
+        self._add(private.nn_kernels.flatten_dense_tensors([each.detach() for each in tensors]))
+        return self
+
     def _add(self, flat: Tensor) -> None:
         self._size += flat.numel()
         floats = flat if flat.dtype in _PLAIN else flat.float()
-        total, squares = floats.sum(), floats.square().sum() if len(flat) >= _LARGE else None
-        if squares is None:
-            squares = floats.dot(floats)
+        total, squares = (
+            floats.sum(),
+            floats.dot(floats) if len(flat) < _LARGE else _squares(floats),
+        )
         if flat.is_cpu:
             self._digest += digest_of(flat)
             self._total += total.item()
@@ -80,6 +115,15 @@ class Sums:
     @property
     def totals(self) -> Totals:
         return Totals(*self.read()[1:])
+
+
+def _squares(floats: Tensor) -> Tensor:
+    """Row by row, as one long sum of squares would lose digits."""
+    whole = len(floats) // _LARGE * _LARGE
+    rest = floats[whole:]
+    return torch.linalg.vector_norm(floats[:whole].view(-1, _ROW), dim=1).square().sum() + rest.dot(
+        rest
+    )
 
 
 @cache
