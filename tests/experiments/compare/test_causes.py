@@ -187,3 +187,11 @@ def test_updates_by_hand_are_steps_and_times_are_no_results():
             print(f"at {time.perf_counter():.6f}")
     """
     assert_same(compare(write("train.py", script)), "4 steps, bit for bit")
+
+
+def test_runs_still_differ_if_the_search_for_the_cause_fails(monkeypatch):
+    monkeypatch.delenv("STEPDOCTOR_DEBUG")
+    monkeypatch.setattr("stepdoctor.experiments.compare.comparison.change_cause", None)
+    result, report = compare(write("a.py", LOOP), write("b.py", f"x = x * 2\n{LOOP}"))
+    assert result.is_different and report.findings[0].line is None
+    assert report.disabled[0].startswith("the search for the cause: TypeError")

@@ -1,11 +1,14 @@
 """Runs both sides with marks, and then again in detail around the steps at which they part."""
 
+import os
+import secrets
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Any, Protocol
 
 from stepdoctor.experiments.compare.alignment import (
+    ROUNDING,
     Alignment,
     guessed_offset,
     is_resumed,
@@ -82,6 +85,7 @@ class Comparison:
         self._sides = {a.name: a, b.name: b}
         self._recorder, self._steps = recorder, steps or MOST_STEPS
         self._is_repeat = a.is_same_as(b)
+        self._hash_seeds = {name: secrets.randbits(32) for name in self._sides}
         self._by_hand: set[str] = set()
         """The sides that call backward, and never their optimizer."""
 
@@ -112,6 +116,8 @@ class Comparison:
             result.disabled.append(f"the search for the cause: {reason_for(error)}")
             if marks.first is not None:
                 result.cause, result.step = self._unlocated(marks, None), marks.first
+                if marks.largest_gap(marks.first) < ROUNDING and not marks.later_suspects():
+                    result.cause = rounding_cause(Pair(marks.a, marks.b, marks.offset, marks.first))
         return result
 
     def _marks(self, side: Side, **plan: Any) -> Run:
@@ -129,6 +135,9 @@ class Comparison:
 
     def _record(self, side: Side, purpose: str, **plan: Any) -> Run:
         by_hand = side.name in self._by_hand
+        is_random = (os.environ | side.variables).get("PYTHONHASHSEED", "random") == "random"
+        if self._is_repeat and is_random and "pinned" not in plan:
+            plan["hash_seed"] = self._hash_seeds[side.name]
         run = self._recorder.record(side, purpose, counts_backwards=by_hand, **plan)
         if failure := next(run.everywhere(Failure), None):
             raise Trouble(f"the recording of {side.name} failed: {failure.reason}")
@@ -140,7 +149,10 @@ class Comparison:
         if is_resumed(a, b) or (known_offset(a, b) is None and known_offset(b, a)):
             a, b = b, a
         offset = known_offset(a, b)
-        if offset is None and not is_resumed(b, a):
+        # Another script that starts from the same weights has read its data, and no checkpoint.
+        is_same_script = len({side.script.program.file for side in self._sides.values()}) == 1
+        is_fresh = not is_same_script and Alignment(a, b).gaps("weights")[0] < ROUNDING
+        if offset is None and (is_fresh or not is_resumed(b, a)):
             return Alignment(a, b)
         if a.was_halted and self._steps < MOST_STEPS:  # It must get to where the other begins.
             weights = None if offset else int(b.marks["weights"]["digest"][0])
@@ -153,11 +165,7 @@ class Comparison:
                 f"{b.name} resumes after step {offset:,}, and {a.name} makes only {a.steps:,}"
                 " steps: they have none in common"
             )
-        # A fresh start from a checkpoint of weights is a changed program, and no resume.
-        is_same_script = len({side.script.program.file for side in self._sides.values()}) == 1
-        return Alignment(
-            a, b, offset, is_resume=offset > 0 or (is_same_script and is_resumed(b, a))
-        )
+        return Alignment(a, b, offset, is_resume=offset > 0 or is_same_script)
 
     def _details(
         self, marks: Alignment, step: int, *, is_synced: bool = False

@@ -54,6 +54,8 @@ def environment(side: Side, plan: Plan) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), searched])),
         PLAN_VARIABLE: json.encode(plan).decode(),
     }
+    if plan.hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(plan.hash_seed)
     if "hash" in plan.pinned:
         variables["PYTHONHASHSEED"] = "0"
     if plan.detailed:  # The compiler would hide the operations, and build our mode into its graphs.

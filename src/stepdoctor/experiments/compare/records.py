@@ -31,6 +31,8 @@ class Plan(Struct, frozen=True):
     """For a script that builds an optimizer, and updates its weights without it."""
     detailed: frozenset[int] = frozenset()
     """The steps whose lines and operations are recorded."""
+    hash_seed: int | None = None
+    """Stands in for a random one, so that a second run of a side has the orders of its first."""
     pinned: frozenset[str] = frozenset()
     save_weights: tuple[int, str] | None = None
     load_weights: tuple[int, str] | None = None

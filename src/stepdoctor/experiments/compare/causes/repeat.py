@@ -26,7 +26,7 @@ class _Source:
 _SET = _Source(
     r"\b(set|frozenset)\(|\.keys\(\) [-&|^]|\.(union|intersection|difference)\(",
     _VARYING,
-    "the order of a set decides a result, and it changes with Python's hash seed",
+    "the order of a set decides a result, and its items' hashes change from run to run",
     "takes the items in the set's order",
     "iterate over `sorted(...)` of the set; no seed but PYTHONHASHSEED fixes the order of a set",
     "hash",

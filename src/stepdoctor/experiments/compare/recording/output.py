@@ -35,8 +35,9 @@ def log_output(log: Log, patches: Patches) -> None:
             log.run(take, text)
         return written
 
-    original: Callable[[str], int] = sys.stdout.write
-    patches.replace(sys.stdout, "write", write)
+    original: Callable[[str], int] = getattr(sys.stdout, "write", len)
+    if hasattr(sys.stdout, "__dict__"):
+        patches.replace(sys.stdout, "write", write)
 
 
 def results_in(line: str) -> list[str]:

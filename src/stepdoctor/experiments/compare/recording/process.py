@@ -15,7 +15,11 @@ from stepdoctor.patching.frames import claim_as_users
 
 
 def start_from_environment() -> None:
-    start(json.decode(os.environ[PLAN_VARIABLE], type=Plan))
+    plan = json.decode(os.environ[PLAN_VARIABLE], type=Plan)
+    # The script may look for the variable, and its children must get random seeds of their own.
+    if plan.hash_seed is not None and os.environ.get("PYTHONHASHSEED") == str(plan.hash_seed):
+        del os.environ["PYTHONHASHSEED"]
+    start(plan)
 
 
 def start(plan: Plan) -> Patches:

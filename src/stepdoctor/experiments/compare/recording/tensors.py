@@ -121,9 +121,8 @@ def _squares(floats: Tensor) -> Tensor:
     """Row by row, as one long sum of squares would lose digits."""
     whole = len(floats) // _LARGE * _LARGE
     rest = floats[whole:]
-    return torch.linalg.vector_norm(floats[:whole].view(-1, _ROW), dim=1).square().sum() + rest.dot(
-        rest
-    )
+    rows: Tensor = torch.linalg.vector_norm(floats[:whole].view(-1, _ROW), dim=1)
+    return rows.square().sum() + rest.dot(rest)
 
 
 @cache
