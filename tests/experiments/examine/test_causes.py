@@ -167,6 +167,18 @@ def test_a_faster_rate_is_no_fault_in_a_slow_or_a_short_run(set_up, is_whole, re
     assert alarms(report) == []
 
 
+def test_the_noise_of_a_simulated_task_is_no_fault():
+    script = """
+        labels = torch.randint(4, (1000,))
+        rows = 0.1 * torch.randn(4, 8)[labels] + 2 * torch.randn(1000, 8)
+        for step in range(60):
+            batch = torch.randint(1000, (32,))
+            update(F.cross_entropy(model(rows[batch]), labels[batch]))
+    """
+    report, _ = examined(script)
+    assert "no change clearly helped" in said(report) and alarms(report) == []
+
+
 def test_a_rules_own_finding_is_confirmed_and_not_doubled():
     body = "update(F.cross_entropy(model(F.dropout(x, 0.99)), y))  # found here"
     report, marked = examined(loop(body))

@@ -88,6 +88,17 @@ class Case:
         return preparation_of(self.layout.recorded.calls) + self.layout.recorded.calls
 
     @cached_property
+    def task_calls(self) -> set[Call]:
+        """Those that make the targets, or the whole data set. A script may simulate its task.
+
+        Less noise there makes the task easier, and shows no mistake.
+        """
+        last, target = self.passes()[-1], self.layout.target
+        once = set(preparation_of(last.calls)) if last is not self.layout.recorded else set()
+        source = target.source if target and target is not self.layout.input else None
+        return once | ({source.call, *preparation_of([source.call])} if source else set())
+
+    @cached_property
     def users(self) -> dict[Call, list[Call]]:
         """The calls that take each call's result."""
         found: dict[Call, list[Call]] = {call: [] for call in self.calls}

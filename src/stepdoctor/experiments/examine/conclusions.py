@@ -19,6 +19,7 @@ Place = Callable[[str, Diagnosis], Finding | None]
 
 _SYMPTOMS = frozenset({*STALLS, *BLOW_UPS, "loss-jump", "majority-class", "blocked-classes"})
 _OF_THEIR_OWN = frozenset({"non-finite", "zero-gradient", "blocked-classes"})
+_ONLY_IF_FAILED = ("schedule-mismatch", "harmful-preparation")  # Both slow a run on purpose.
 _WEAK = 0.25  # A run that is less than this share below a constant answer may be held back.
 _SAME_FLOOR = 0.05  # Two fits of one constant differ by less.
 _BEGUN = 0.03  # With a gain above this, and nothing abnormal, a run is only too short.
@@ -105,7 +106,7 @@ def _doubt(search: Search, cause: Outcome) -> str:
     is_plain = cause.score.gain >= CLEAR and (own.rank is Rank.ABNORMAL or not is_only_slow)
     if not case.has_failed:
         is_held_back = max(_gain_of_run(case), search.base.gain) < _WEAK and case.is_whole
-        if is_held_back and is_plain and not is_higher_rate and own.rule != "schedule-mismatch":
+        if is_held_back and is_plain and not is_higher_rate and own.rule not in _ONLY_IF_FAILED:
             return ""
         return "the run learns as it is" if case.learning.verdict == "learning" else _SHORT
     rates = [each.rates for each in case.histories.values()]

@@ -117,6 +117,8 @@ class Search:
             raise CannotJudge(tape.problem or "no step was recorded in which the weights changed")
         if not (self.case.layout.tail and self.case.layout.input):
             raise CannotJudge("its loss does not come from a model that takes a batch of data")
+        if not any(self.case.layouts[each].held_out.any() for each in self.case.passes()):
+            raise CannotJudge("it has too few different rows to hold some out")
         try:
             self.say(f"checking that a replay of {len(tape.steps)} steps gives the real losses")
             seconds = (self.deadline - time.monotonic()) / _TRIALS_IN_BUDGET

@@ -37,7 +37,13 @@ def masks(case: Case) -> Iterator[Hypothesis]:
     drawn = (c for c in case.calls if c.op in COMPARISONS and isinstance(c.operands[0], Data))
     for calls in by_place(c for c in drawn if getattr(c.operands[0], "is_noise", False)):
         call, at, share = calls[0], calls[0].site.location, _scalar(calls[0])
-        if at and isinstance(at.node, ast.Compare) and share and 0 <= share <= 1:
+        if (
+            at
+            and isinstance(at.node, ast.Compare)
+            and share
+            and 0 < share < 1
+            and call not in case.task_calls
+        ):
             better, written = round(1 - share, 6), at.of(at.node.comparators[0])
             yield Hypothesis(
                 *rule_for(case, call),
@@ -89,7 +95,9 @@ def factors(case: Case) -> Iterator[Hypothesis]:
         harm = _distance(after) / _distance(before) if before else 1.0
         first = call.operands[0]
         has_whole_numbers = isinstance(first, Data) and not first.tensor.is_floating_point()
-        if partner := _partner(case, call):
+        if (partner := _partner(case, call)) and call in case.task_calls:
+            continue
+        if partner:
             share = after / (case.signal(partner).size or math.inf)
             # A penalty's gradient can outweigh the task's while its value does not.
             shrink = _SMALL_PART / max(share, 1 if not call.shape else 0, _SMALL_PART)
@@ -181,7 +189,7 @@ def terms(case: Case) -> Iterator[Hypothesis]:
             share = case.signal(operand).size / (case.signal(other).size or math.inf)
             has_factor = source and source.op in ("mul", "div") and _scalar(source) is not None
             is_task = isinstance(operand, Result) and operand.call is case.layout.comparison
-            if has_factor or is_task or call is case.layout.comparison:
+            if has_factor or is_task or call in case.task_calls or call is case.layout.comparison:
                 continue
             if is_in_loss or share > _NEAR:
                 yield _term(case, calls, side, rounded(_SMALL_PART / max(share, 1)), share)

@@ -71,6 +71,8 @@ def skips(case: Case) -> Iterator[Hypothesis]:
             continue
         if not site.is_users or (is_plain_relu and not is_steep):
             continue
+        if call in case.task_calls and call.op not in ROUNDINGS | {"clamp"}:
+            continue
         is_squash = is_at_output and call.op in _ACTIVATIONS | {"clamp"}
         kind = "activation " if call.op in _ACTIVATIONS else ""
         kind = "normalisation " if call.op in _NORMALISATIONS else kind
