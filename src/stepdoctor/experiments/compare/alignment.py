@@ -154,9 +154,8 @@ class Alignment:
         return [int(step) for step in np.flatnonzero(is_suspect) if step > (self.first or 0)]
 
     def generators_part(self, step: int) -> set[int]:
-        """The steps up to this one at which a generator's states ceased to agree."""
-        onsets = (self.differs(name)[: step + 1] for name in ("torch", "numpy", "random"))
-        return {int(differs.argmax()) for differs in onsets if differs.any()}
+        """The step up to this one, if any, at which the states of torch's generator part."""
+        return set(np.flatnonzero(self.differs("torch")[: step + 1])[:1].tolist())
 
     def losses(self, step: int) -> tuple[float, float] | None:
         a, b = (marks["losses"][step : step + 1] for marks in self.marks)

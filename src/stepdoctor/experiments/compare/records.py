@@ -12,8 +12,8 @@ MOST_STEPS = 1_000_000
 
 MEASURED = ("weights", "gradients", "buffers", "losses", "evaluation")
 """A mark holds a digest and `Totals` for each of these."""
-GENERATORS = ("torch", "numpy", "random")
-DIGESTED = ("inputs", "settings", *GENERATORS)
+DIGESTED = ("inputs", "settings", "torch")
+"""The last is the global generator. The others' states cost too much to read in every step."""
 MARK = struct.Struct("=" + "Q3d" * len(MEASURED) + "Q" * len(DIGESTED) + "q")
 """One step. The last field is the count of updates that the optimizer's own state holds."""
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -17,7 +16,6 @@ from torch.optim.optimizer import (
 )
 from xxhash import xxh3_64_intdigest
 
-from stepdoctor.experiments.compare.recording import generators
 from stepdoctor.experiments.compare.recording.log import Log
 from stepdoctor.experiments.compare.recording.tensors import MASK, Sums
 from stepdoctor.experiments.compare.records import MARK, Halt, Load
@@ -54,8 +52,7 @@ class StepRecorder:
         self._primary: ref[Optimizer] | None = None
         self._updates_by_others = self._backwards = self._optimizers_at_step = 0
         self._updating: list[int] = []
-        self._in_module: set[int] = set()
-        self._is_in_backward = self._is_finished = False
+        self._is_in_module = self._is_in_backward = self._is_finished = False
         self._last_step = log.plan.steps
         self._counted_from = log.plan.counted_from
         self._pid = os.getpid()
@@ -107,14 +104,13 @@ class StepRecorder:
 
     @transparent
     def _around_module(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if self._in_module or self._is_in_backward:
+        if self._is_in_module or self._is_in_backward:
             return original(*args, **kwargs)
-        self._in_module.add(thread)
+        self._is_in_module = True
         try:
             result = original(*args, **kwargs)
         finally:
-            self._in_module.discard(thread)
+            self._is_in_module = False
         self.run(self._after_module, args[0], (args[1:], kwargs), result)
         return result
 
@@ -281,8 +277,6 @@ class StepRecorder:
                 self._inputs.read()[0],
                 self._settings,
                 torch_state(),
-                generators.of_numpy(),
-                generators.of_python(),
                 self._updates_in_state,
             )
         )

@@ -82,16 +82,14 @@ class Sums:
         )
         if not (is_plain and 0 < sum(map(Tensor.numel, tensors)) < _SMALL_MODEL):
             return self.add(tensors)
-        self._add(private.nn_kernels.flatten_dense_tensors([each.detach() for each in tensors]))
+        with torch.no_grad():
+            self._add(private.nn_kernels.flatten_dense_tensors(tensors).detach())
         return self
 
     def _add(self, flat: Tensor) -> None:
-        self._size += flat.numel()
+        self._size += (size := flat.numel())
         floats = flat if flat.dtype in _PLAIN else flat.float()
-        total, squares = (
-            floats.sum(),
-            floats.dot(floats) if len(flat) < _LARGE else _squares(floats),
-        )
+        total, squares = (floats.sum(), floats.dot(floats) if size < _LARGE else _squares(floats))
         if flat.is_cpu:
             self._digest += digest_of(flat)
             self._total += total.item()
