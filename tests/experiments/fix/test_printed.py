@@ -46,6 +46,7 @@ def test_lines_that_differ_only_in_numbers_are_one_series():
 
 def test_a_log_on_stderr_counts_and_a_traceback_does_not():
     log = "2026-01-02 10:11:12,345 INFO accuracy 0.8\n"
+    log += "[W102 10:11:12.5 socket.cpp:207] [c10d] no hostname. err=-3\n"
     crash = "Traceback (most recent call last):\n    loss = 0.5 * x\nValueError: size 3\n"
     run = trial(error=log + crash)
     assert [(each.name, each.last) for each in run.printed.values()] == [("info accuracy", 0.8)]

@@ -13,7 +13,9 @@ from stepdoctor.render.terminal import counted
 
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?[\w.]*(?:Error|Exception|Interrupt)\b.*", re.MULTILINE)
 _NOT_A_LOG = re.compile(
-    r"^(?:\s|stepdoctor|\d+ +\||\S*(?:Error|Warning)\b|\S+: \w*Warning).*", re.M
+    r"^(?:\s|stepdoctor|(?:\[rank\d+\]:)?\[[WIE]\d+ "
+    r"|\d+ +\||\S*(?:Error|Warning)\b|\S+: \w*Warning).*",
+    re.M,
 )
 _LONGEST_ERROR = 200
 
