@@ -13,7 +13,11 @@ from wording import needs_pinned_torch
 
 from stepdoctor.rules import all_rules
 
-RULES = {name: rule for name, rule in all_rules().items() if rule.family == "distributed"}
+RULES = {
+    name: rule
+    for name, rule in all_rules().items()
+    if rule.family == "distributed" and rule.handlers
+}
 del RULES["ranks-out-of-step"]  # Its example hangs: see test_hangs.py.
 
 TWO_HEADS = """

@@ -21,6 +21,8 @@ class Setting:
     """A value to use instead, where the rule knows one."""
     stack: Stack = ()
     """The calls that led to the finding's location, where they are known."""
+    others: tuple[object, ...] = ()
+    """Where `better` is a rough estimate, further values for `fix` to try."""
 
 
 @dataclass(frozen=True)

@@ -168,12 +168,15 @@ class Placer:
         if problem.setting and not (edit or route.adapter or route.origin.trail):
             edit = unfollowed_edit(route.call, problem.setting, is_passed=route.origin.is_passed)
         together = [*[edit] * (advice.better is not None), *map(self._companion, advice.also)]
-        given = outside(route.origin.trail)
+        given, others = (
+            outside(route.origin.trail),
+            problem.setting.others if problem.setting else (),
+        )
         return replace(
             _worded(problem, route, advice),
             label=advice.label,
             message=advice.message,
-            edits=(together, *advice.edits),
+            edits=(together, *advice.edits, *(_edit(route, each) for each in others)),
             no_edit=why_no_edit(given, given and better_at(given, route.value, advice.better)),
             is_elsewhere=bool(given) or self._is_entry(problem.location),
         )

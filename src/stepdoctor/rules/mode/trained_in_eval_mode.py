@@ -197,13 +197,13 @@ def _left_so(switch: ModeSwitch, call: TracedTensor, fit: FitStarted) -> Diagnos
 def _switched_back(
     switch: ModeSwitch, call: TracedTensor, backward: TracedBackward
 ) -> list[Alternative]:
-    """Before the loop over the batches; or in it, if the evaluation is in it too."""
+    """Before the loop over the batches; or after the evaluation, if that is in the loop."""
     names = *names_of(switch.module, call), part(switch.location, "receiver")
     code = Code("$model.train()", model=names)
     batches = next(filter(None, map(loop, backward.stack)), None)
     inside = next((at for at in switch.stack if is_inside(at, batches)), None)
     last = Insert(code, first_in=batches or function(backward.location))
-    return [last] if inside else [Insert(code, before=batches), last]
+    return [Insert(code, after=inside) if inside else Insert(code, before=batches), last]
 
 
 def _model_of(call: TracedTensor) -> ModuleInfo:

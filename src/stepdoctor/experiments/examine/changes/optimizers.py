@@ -81,7 +81,8 @@ class Sweep:
     def _place(self, factor: float) -> tuple[Location | None, Setting]:
         history, stack = self._case.histories.get(self._update.info), self._update.info.created_at
         if history and self._group is None:
-            return rate_setting(history, factor)
+            location, setting = rate_setting(history, factor)
+            return location, replace(setting, others=())  # A trial's rate is no estimate.
         first = self._update.options[0][self._group or 0]
         given = first.get("initial_lr", first["lr"])
         setting = Setting("learning_rate", ("lr", 1), given, rounded(given * factor), stack)

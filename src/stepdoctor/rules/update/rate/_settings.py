@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from stepdoctor.analysis.syntax import statements_near
@@ -23,6 +24,7 @@ LENGTHS = {
     "num_training_steps": 2,
 }
 """The arguments that say how long a schedule is, each with its usual position."""
+_AROUND = (3, 1 / 3)  # An estimated rate is right to about this factor.
 _MAX_LR = {"OneCycleLR": 1, "CyclicLR": 2}
 _ASSIGNS_RATE = re.compile(r"""\[['"]lr['"]\]\s*[-*/]?=(?!=)""")
 
@@ -47,11 +49,12 @@ def rounded(value: float) -> float:
 def rate_setting(history: UpdateHistory, factor: float) -> tuple[Location | None, Setting]:
     """Where the rate was chosen, and that rate. `factor` times it would be better."""
     rate = history.given_rate or history.rates.peak
-    better = rounded(rate * factor)
+    others = tuple(rounded(rate * factor * each) for each in _AROUND)
+    setting = Setting("learning_rate", ("lr", 1), rate, rounded(rate * factor), others=others)
     for scheduler in history.schedulers:
         if position := _MAX_LR.get(scheduler.kind):
-            return scheduler.location, Setting("learning_rate", ("max_lr", position), rate, better)
-    return history.optimizer.location, Setting("learning_rate", ("lr", 1), rate, better)
+            return scheduler.location, replace(setting, argument=("max_lr", position))
+    return history.optimizer.location, setting
 
 
 def length_setting(scheduler: SchedulerInfo) -> Setting | None:
