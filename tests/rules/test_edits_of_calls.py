@@ -153,6 +153,14 @@ CASES = {
             5,
         ),
     ),
+    "an evaluation before the forward pass": (
+        "    model.train()",
+        steps(
+            f"if step % 2:\n    evaluate(model)\n{TRAIN}",
+            DROPOUT + "@torch.no_grad()\ndef evaluate(net):\n    net.eval()\n    net(x)",
+            5,
+        ),
+    ),
     "dropout in attention": (
         "0.1 if self.training else 0.0",
         net(
@@ -311,3 +319,9 @@ def test_the_first_edit_repairs(name, monkeypatch):
 def test_no_edit_hides_a_cause_further_up(name, monkeypatch):
     monkeypatch.setenv("STEPDOCTOR_DEBUG", "1")
     assert run_watched(NO_EDIT[name]).alarms[0].edits == []
+
+
+def test_an_estimated_rate_comes_with_one_above_and_one_below():
+    script = steps(TRAIN, "optimizer = torch.optim.Adam(model.parameters(), lr=10)", 60)
+    rates = [float(edit.replacements[0].text) for edit in run_watched(script).alarms[0].edits]
+    assert rates[1:] == pytest.approx([3 * rates[0], rates[0] / 3], rel=0.4)

@@ -168,10 +168,8 @@ class Placer:
         if problem.setting and not (edit or route.adapter or route.origin.trail):
             edit = unfollowed_edit(route.call, problem.setting, is_passed=route.origin.is_passed)
         together = [*[edit] * (advice.better is not None), *map(self._companion, advice.also)]
-        given, others = (
-            outside(route.origin.trail),
-            problem.setting.others if problem.setting else (),
-        )
+        given = outside(route.origin.trail)
+        others = problem.setting.others if problem.setting else ()
         return replace(
             _worded(problem, route, advice),
             label=advice.label,

@@ -65,8 +65,18 @@ def test_without_a_sandbox_the_script_runs_once_and_that_is_said(folder, monkeyp
         raise NoSandbox("none")
 
     monkeypatch.setattr(Sandbox, "_find", refuse)
-    folder.write("train.py", "open('runs.txt', 'a').write('x')")
-    result = CliRunner().invoke(examine, ["train.py"])
+    script = """
+    import time, torch
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    weight.sum().backward()
+    optimizer.step()
+    with open("runs.txt", "a") as file:
+        time.sleep(0.7)  # The budget runs out while the file is open.
+        file.write("x")
+    """
+    folder.write("train.py", script)
+    result = CliRunner().invoke(examine, ["--budget", "1", "--steps", "2", "train.py"])
     assert "runs once on your real files" in result.output
     assert (folder.path / "runs.txt").read_text() == "x"
 

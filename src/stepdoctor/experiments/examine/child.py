@@ -76,7 +76,8 @@ class Child:
 
     def _end_late(self) -> None:
         """For a script that makes no further step, as in a long evaluation."""
-        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+        # Without a sandbox, that could leave a real checkpoint half written.
+        if not self._options.no_sandbox and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGALRM, lambda *_: self._end(None, is_whole=False))
             signal.setitimer(signal.ITIMER_REAL, _LONGEST_SHARE * self._budget)
 

@@ -4,7 +4,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepdoctor.experiments.examine import child
@@ -38,6 +38,7 @@ def examine(
     """Run the script once, with `files` in place of the real ones. `say` gets the progress."""
     with tempfile.TemporaryDirectory(dir=sandbox.folder) as name:
         folder = Path(name)
+        options = replace(options, no_sandbox=not sandbox.is_isolated)
         (folder / child.JOB).write_bytes(pickle.dumps((script, options, budget)))
         (folder / child.PROGRESS).touch()
         with (folder / child.PROGRESS).open(encoding="utf-8", errors="replace") as progress:
