@@ -106,7 +106,7 @@ def test_a_write_outside_the_copies_is_refused(sandbox, project, tmp_path, monke
     (project.path / "link").symlink_to(real)
     plan = mounts.plan
     monkeypatch.setattr(mounts, "plan", lambda _, layers: plan([project.path], layers))
-    assert "Read-only file system" in python(sandbox, "open('link', 'w')").stderr
+    assert "refused a write" in python(sandbox, "open('link', 'w')").advice
     assert real.read_text() == "old"
 
 

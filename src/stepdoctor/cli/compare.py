@@ -1,19 +1,23 @@
 """The `compare` command."""
 
-import re
 import sys
 from typing import Any
 
 import click
 
-from stepdoctor.cli.experiment_options import prepare, sandbox_option, shared_options, usage_errors
+from stepdoctor.cli.experiment_options import (
+    prepare,
+    sandbox_option,
+    say,
+    shared_options,
+    show_failure,
+    usage_errors,
+)
 from stepdoctor.findings import Report
-from stepdoctor.render.terminal import Terminal, caveats, places_under, printable, wants_color
+from stepdoctor.findings.credentials import masked
+from stepdoctor.render.terminal import Terminal, caveats, places_under, wants_color
 
 _SAME, _DIFFERENT, _TROUBLE = 0, 1, 2
-_DOWNLOAD = re.compile("URLError|ConnectionError|name resolution|unreachable|(?i:offline)")
-_LAST_LINES = 15
-"""Of the error output of a side that failed."""
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -48,33 +52,25 @@ def compare(commands: tuple[str, ...], **given: Any) -> int:
     sandbox = Sandbox([a.script.folder, b.script.folder], is_wanted=not options.no_sandbox)
     try:
         with usage_errors(NoSandbox), sandbox:
-            recorder = SandboxRecorder(sandbox, options.gpu, _say)
+            recorder = SandboxRecorder(sandbox, options.gpu, say)
             result = Comparison(a, b, recorder, options.steps).run()
     except Trouble as trouble:
         outcome = trouble.run.outcome if trouble.run else None
-        save(Report(exit_code=outcome.status if outcome else None, unwatched=[str(trouble)]))
-        _show_errors(outcome.stderr if outcome else "")
-        _say(str(trouble))
-        if outcome and not options.no_sandbox and _DOWNLOAD.search(outcome.stderr):
-            _say("the sandbox has no network. Download first: stepdoctor run --steps 1 SCRIPT")
+        report = Report(exit_code=outcome.status if outcome else None)
+        report.note_unwatched("uncompared", masked(str(trouble)))
+        save(report)
+        if outcome:
+            show_failure(outcome)
+        say(str(trouble))
         return _TROUBLE
 
     save(report := report_of(result, options.settings))
     failed = [run for run in (result.alignment.a, result.alignment.b) if run.has_failed]
     for run in failed[:1]:
-        _show_errors(run.outcome.stderr)
+        show_failure(run.outcome)
     terminal = Terminal(wants_color(sys.stderr), places_under(options.settings.folder))
     for finding in report.findings:
         click.echo(f"\n{terminal.finding(finding)}", err=True, color=terminal.color)
     for line in (*caveats(report), *summary(result)):
-        _say(line)
+        say(line)
     return _DIFFERENT if result.is_different else _TROUBLE if failed else _SAME
-
-
-def _show_errors(text: str) -> None:
-    for line in text.splitlines()[-_LAST_LINES:]:
-        click.echo(f"  | {printable(line)}", err=True)
-
-
-def _say(line: str) -> None:
-    click.echo(f"stepdoctor: {printable(line)}", err=True)

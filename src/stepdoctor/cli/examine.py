@@ -1,7 +1,6 @@
 """The `examine` command."""
 
 import math
-import re
 import shutil
 import sys
 import time
@@ -14,16 +13,15 @@ from stepdoctor.cli.experiment_options import (
     module_option,
     prepare,
     sandbox_option,
+    say,
     script_argument,
     script_of,
     shared_options,
+    show_failure,
 )
+from stepdoctor.findings import Report
 from stepdoctor.render.terminal import Terminal, places_under, printable, wants_color
 
-_LAST_LINES = 20  # Of a failed script's stderr.
-_OFFLINE = re.compile(
-    r"URLError|ConnectionError|gaierror|unreachable|offline|couldn't connect", re.I
-)
 _LOG_EVERY_S = 5.0  # Where stderr is a file, and a line can't be replaced.
 
 
@@ -53,7 +51,7 @@ def examine(is_module: bool, budget: float | None, command: tuple[str, ...], **g
                 Sandbox([script.folder], is_wanted=not options.no_sandbox)
             )
         except NoSandbox:
-            _say(
+            say(
                 "this machine offers no sandbox, so the script runs once on your real files, as"
                 " under `stepdoctor run --steps`"
             )
@@ -67,24 +65,21 @@ def examine(is_module: bool, budget: float | None, command: tuple[str, ...], **g
 
     report = found.report
     if report is None or report.exit_code or report.disabled:
-        for line in found.outcome.stderr.splitlines()[-_LAST_LINES:]:
-            click.echo(printable(line), err=True)
+        show_failure(found.outcome)
     if report is None:
-        _say(f"nothing was examined: the script's process ended with status {found.outcome.status}")
+        text = f"nothing was examined: the process ended with status {found.outcome.status}"
+        (report := Report()).note_unwatched("killed", text)
+        save(report)  # An earlier report must not pass for this one.
+        say(text)
         return
     save(report)
     terminal = Terminal(wants_color(sys.stderr), places_under(options.settings.folder))
     click.echo("".join(f"\n{terminal.finding(each)}" for each in report.findings), err=True)
     if report.exit_code:
         when = "" if report.steps else " before its first step, so there was nothing to examine"
-        _say(f"the script failed with status {report.exit_code}{when}")
-        if sandbox.is_isolated and _OFFLINE.search(found.outcome.stderr):
-            _say(
-                "the sandbox has no network. If the script downloads something, run it once with"
-                " `stepdoctor run --steps 1`"
-            )
+        say(f"the script failed with status {report.exit_code}{when}")
     elif not report.steps:
-        _say("the script made no training step, so there was nothing to examine")
+        say("the script made no training step, so there was nothing to examine")
     aside = "ended by examine" if report.exit_code is None else None
     click.echo(terminal.summary(report, aside), err=True, nl=False)
 
@@ -101,12 +96,8 @@ class _Progress:
             click.echo(f"\r\x1b[K{line}", err=True, nl=False)
         elif time.monotonic() - self._shown_at >= _LOG_EVERY_S:
             self._shown_at = time.monotonic()
-            _say(text)
+            say(text)
 
     def clear(self) -> None:
         if self._is_terminal:
             click.echo("\r\x1b[K", err=True, nl=False)
-
-
-def _say(line: str) -> None:
-    click.echo(f"stepdoctor: {printable(line)}", err=True)

@@ -3,16 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from stepdoctor.experiments.options import ExperimentOptions, Script
 from stepdoctor.findings import Report
+from stepdoctor.findings.credentials import masked
 from stepdoctor.render.terminal import printable
 from stepdoctor.runner.report_files import ReportFiles
 from stepdoctor.watcher.settings import Settings, known_rules
 
+if TYPE_CHECKING:
+    from stepdoctor.experiments.sandbox import Outcome
+
+_LAST_LINES = 20
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 module_option = click.option(
@@ -95,9 +100,21 @@ def prepare(
 
     def save(report: Report) -> None:
         for problem in files.save(report):
-            click.echo(f"stepdoctor: {printable(problem)}", err=True)
+            say(problem)
 
     return options, save
+
+
+def say(line: str) -> None:
+    click.echo(f"stepdoctor: {printable(masked(line))}", err=True)
+
+
+def show_failure(outcome: "Outcome") -> None:
+    """The end of the error output of a script that failed."""
+    for line in outcome.stderr.splitlines()[-_LAST_LINES:]:
+        click.echo(f"  | {printable(masked(line))}", err=True)
+    if advice := outcome.advice:
+        say(advice)
 
 
 def items(values: Iterable[str]) -> frozenset[str]:

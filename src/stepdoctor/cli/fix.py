@@ -11,12 +11,12 @@ from stepdoctor.cli.experiment_options import (
     module_option,
     prepare,
     sandbox_option,
+    say,
     script_argument,
     script_of,
     shared_options,
     usage_errors,
 )
-from stepdoctor.render.terminal import printable
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -37,7 +37,7 @@ def fix(is_module: bool, write: bool, command: tuple[str, ...], **given: Any) ->
     script = script_of("fix", is_module, command)
     options, save = prepare(script, given)
     with usage_errors(NoSandbox):
-        result = experiment.fix(script, options, _say)
+        result = experiment.fix(script, options, say)
     save(result.report())
 
     patch, here = result.search.patch, Path.cwd()
@@ -46,20 +46,16 @@ def fix(is_module: bool, write: bool, command: tuple[str, ...], **given: Any) ->
     sys.stdout.buffer.write(diff)
     sys.stdout.flush()
     for remark in result.remarks():
-        _say(remark)
+        say(remark)
     if not diff:
-        _say(result.tally())
+        say(result.tally())
     elif write:
         try:
             names = [os.path.relpath(path) for path in patch.write()]
         except EditError as error:
             raise click.ClickException(f"no file was changed: {error}") from None
-        _say(f"{result.tally()}. Changed {', '.join(names)}")
+        say(f"{result.tally()}. Changed {', '.join(names)}")
     else:
         is_within = all(path.is_relative_to(here) for path in patch.new)
         where = "" if is_within else f" in {base}"
-        _say(f"{result.tally()}. To apply the diff: `git apply`{where}, or add --write")
-
-
-def _say(line: str) -> None:
-    click.echo(f"stepdoctor: {printable(line)}", err=True)
+        say(f"{result.tally()}. To apply the diff: `git apply`{where}, or add --write")

@@ -124,3 +124,11 @@ if "two" in sys.argv:
     [finding] = compare("train.py", "train.py two")[1].findings
     assert finding.rule == "changed-by-ranks" and "# found here" in finding.source
     assert "0.5 times" in finding.message
+
+
+@pytest.mark.sandbox
+def test_a_sides_credentials_are_not_shown(folder, capsys):
+    folder.write("train.py", "import sys; sys.exit(' '.join(sys.argv))")
+    assert status_of("SERVICE=swordfish train.py --api-key hunter2-hunter2") == 2
+    said = capsys.readouterr().err
+    assert "train.py --api-key XXX" in said and "hunter2" not in said and "swordfish" not in said

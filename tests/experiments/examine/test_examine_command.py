@@ -55,8 +55,8 @@ SAVES = "    open('best.pt', 'w').close()\n"
 )
 def test_a_script_that_does_not_train(folder, script, words):
     folder.write("train.py", script)
-    result = CliRunner().invoke(examine, ["--no-sandbox", "train.py"])
-    assert result.exit_code == 0
+    result = CliRunner().invoke(examine, ["--no-sandbox", "--json", "report.json", "train.py"])
+    assert (result.exit_code, folder.report()["steps"]) == (0, 0)
     assert [word for word in words if word not in result.output] == []
 
 

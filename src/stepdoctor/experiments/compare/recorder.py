@@ -27,7 +27,7 @@ class SandboxRecorder:
         self.folder = sandbox.folder
 
     def record(self, side: Side, purpose: str, seconds: float = inf, **fields: Any) -> Run:
-        self._say(f"{side.name}: {side.text} ({purpose})")
+        self._say(f"{side.name}: {side.command} ({purpose})")
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             plan = Plan(folder, side.script.program.file, self._gpu, **fields)
             due, end = time.monotonic() + _PROGRESS_S, inf

@@ -26,7 +26,8 @@ class Side:
     """One of the two commands."""
 
     name: str
-    text: str
+    command: str
+    """As given, without the variables: one may be a credential."""
     script: Script
     argv: tuple[str, ...]
     variables: dict[str, str] = field(default_factory=dict)
@@ -46,7 +47,7 @@ def parse_side(name: str, text: str) -> Side:
     variables = {}
     while words and (match := _VARIABLE.fullmatch(words[0])) and not os.path.isfile(words[0]):
         variables[match[1]], words = os.path.expanduser(match[2]), words[1:]
-    words = [os.path.expanduser(word) for word in words]
+    command, words = shlex.join(words), [os.path.expanduser(word) for word in words]
     python = [sys.executable]
     if words and _PYTHON.fullmatch(os.path.basename(words[0])):
         if os.sep in (given := words.pop(0)):
@@ -66,7 +67,7 @@ def parse_side(name: str, text: str) -> Side:
     elif words[0].lower().endswith(".ipynb"):
         words = ["-m", _NOTEBOOK_RUNNER, *words]
     _ = script.program
-    return Side(name, text, script, (*python, *words), variables)
+    return Side(name, command, script, (*python, *words), variables)
 
 
 def _launched(words: list[str], text: str) -> Script:

@@ -1,7 +1,6 @@
 """The whole of `stepdoctor fix`: the first run, the search, and what the user is told."""
 
 import copy
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ from stepdoctor.findings import Finding, Report
 from stepdoctor.render.terminal import OUTCOMES, caveats, counted, printable, tally
 
 _EXAMINE_S = 60.0  # Half of what `examine` takes by itself, as reruns have yet to follow.
-_NO_NETWORK = re.compile(r"connect|network|resol|offline|urlopen|download", re.IGNORECASE)
 
 
 @dataclass
@@ -28,7 +26,6 @@ class Result:
     first: Report
     """Of the script as it is."""
     search: Search
-    is_isolated: bool = True
 
     def account(self) -> str:
         """Each repair with its evidence, and each finding that is left with the reason."""
@@ -71,8 +68,7 @@ class Result:
             yield from caveats(trial.report)
         if not trial.has_ended:
             yield f"{script} {trial.ending}"
-            if self.is_isolated and _NO_NETWORK.search(trial.error):
-                yield "the sandbox has no network: first download with `stepdoctor run --steps 1`"
+            yield from filter(None, [trial.outcome.advice])
         elif trial.report.exit_code is None:
             steps = counted(trial.report.steps, "step")
             yield f"each run ended after {steps}, so what comes later was not checked: see --steps"
@@ -108,7 +104,7 @@ def fix(script: Script, options: ExperimentOptions, say: Callable[[str], None]) 
             found = examine(sandbox, script, options, files=files, budget=_EXAMINE_S).report
             if found and found.findings and found.findings[0].is_alarm:
                 search.adopt(found.findings[0])
-    return Result(first.report, search, sandbox.is_isolated)
+    return Result(first.report, search)
 
 
 def _has_unknown_cause(trial: Trial) -> bool:

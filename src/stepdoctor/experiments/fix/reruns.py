@@ -57,7 +57,6 @@ class Reruns:
                 files=files,
                 env={
                     "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(child.SEED),
-                    "MPLBACKEND": "Agg",  # `plt.show()` would wait for a window to be closed.
                 },
                 poll=clock.is_up,
             )

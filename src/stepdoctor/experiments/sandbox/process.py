@@ -26,6 +26,8 @@ class Outcome:
     stdout: str
     stderr: str
     seconds: float
+    advice: str = ""
+    """What to do, if the sandbox itself may have made it fail."""
 
 
 class Process:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -16,13 +18,24 @@ from stepdoctor.experiments.sandbox import launchers, mounts, stand_ins
 from stepdoctor.experiments.sandbox.mounts import Mount
 from stepdoctor.experiments.sandbox.process import Outcome, Process
 
-_TRACKERS_OFF = {
+_UNATTENDED = {
+    # With no network, trackers would retry for minutes.
     "WANDB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
+    "MPLBACKEND": "Agg",  # `plt.show()` would wait for a window to be closed.
+    "PYTHONIOENCODING": "utf-8",
 }
-"""With no network, they would otherwise retry for minutes."""
+_ADVICE = {
+    r"URLError|ConnectionError|name resolution|is unreachable|couldn't connect|(?i:offline)": (
+        "the sandbox has no network. Download first, with `stepdoctor run --steps 1 SCRIPT`"
+    ),
+    r"Read-only file system|cross-device link": (
+        "the sandbox refused a write. Have the script write in its own folder, or to a new one"
+    ),
+}
+_ERROR_LENGTH = 2_000  # The end of a traceback, without the warnings that came before it.
 _PROBE_S = 20.0  # A sandbox starts in milliseconds, unless a network disk hangs.
 _HOW_TO_GET_ONE = (
     "It needs Linux 5.13 or later with user namespaces, and bubblewrap 0.11 or later "
@@ -82,7 +95,7 @@ class Sandbox:
         `poll` is called ten times a second. The command is cut off once that returns true.
         Several threads may call this at once.
         """
-        variables = {**os.environ, **_TRACKERS_OFF, "PYTHONIOENCODING": "utf-8", **(env or {})}
+        variables = {**os.environ, **_UNATTENDED, **(env or {})}
         if variables.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
             del variables["MLFLOW_TRACKING_URI"]
         with tempfile.TemporaryDirectory(dir=self._root, ignore_cleanup_errors=True) as name:
@@ -106,9 +119,12 @@ class Sandbox:
                     raise RuntimeError("the sandbox is closed")
                 self._running.add(process := Process(argv, variables))
             try:
-                return process.wait(timeout, poll)
+                outcome = process.wait(timeout, poll)
             finally:
                 self._running.discard(process)
+        error = outcome.stderr[-_ERROR_LENGTH:] if self.is_isolated else ""
+        advice = (text for sign, text in _ADVICE.items() if re.search(sign, error))
+        return replace(outcome, advice=next(advice, ""))
 
     def _new_root(self, parent: Path | None) -> tempfile.TemporaryDirectory[str]:
         root = tempfile.TemporaryDirectory(None, "stepdoctor-", parent, ignore_cleanup_errors=True)
