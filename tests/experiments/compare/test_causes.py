@@ -195,3 +195,10 @@ def test_runs_still_differ_if_the_search_for_the_cause_fails(monkeypatch):
     result, report = compare(write("a.py", LOOP), write("b.py", f"x = x * 2\n{LOOP}"))
     assert result.is_different and report.findings[0].line is None
     assert report.disabled[0].startswith("the search for the cause: TypeError")
+
+
+def test_the_call_within_a_long_statement_is_named():
+    record = f"record = dict(\n    run=1,\n    seed=torch.seed(),  {HERE}\n)\n"
+    script = write("train.py", f"{record}x = torch.randn(32, 8)\n{LOOP}")
+    finding = found(compare(script), "unseeded-draw")
+    assert "`torch.seed()`" in finding.evidence[1] and "initial_seed" in finding.fix

@@ -100,6 +100,17 @@ def test_clipping_is_found_under_accumulation_autocast_a_scaler_and_a_checkpoint
     assert "the model learns with clipping at 1" in said(report)
 
 
+def test_a_term_that_is_small_only_because_it_has_won():
+    body = """
+        code = model[0](x)
+        guess = model[2](code + torch.randn_like(code))
+        loss = F.cross_entropy(guess, y) + 30 * code.square().sum(1).mean()  # found here
+        update(loss)
+    """
+    report, marked = examined(loop(body, steps=150))
+    assert alarms(report) == [("harmful-loss-setting", marked)]
+
+
 HAND_WRITTEN = """
     F.cross_entropy(model(x), y).backward()
     with torch.no_grad():

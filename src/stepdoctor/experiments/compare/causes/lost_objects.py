@@ -70,8 +70,8 @@ def lost_part(
         cause.location, cause.label = run.at(loading[-1]), "loads other values"
         cause.message = f"the checkpoint and the unbroken run differ in {what}"
         cause.fix = (
-            "save it unchanged, after the last step's updates, in a run with the same settings"
-            " and seeds"
+            "save it unchanged, without rounding it to a smaller dtype, after the last step's"
+            " updates, and in a run with the same settings and seeds"
         )
     elif loads and sum(each.kind == value.kind for each in _stateful(run)) == 1:
         cause.location, cause.label = run.at(loads[-1]), "this does not restore it"

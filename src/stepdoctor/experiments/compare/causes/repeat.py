@@ -1,10 +1,12 @@
 """Why the same command gives other results the second time."""
 
+import ast
 import re
 from dataclasses import dataclass, replace
 
 from stepdoctor.experiments.compare.causes.cause import GENERATOR_NAMES, SEEDING, Cause, Pair
 from stepdoctor.experiments.compare.causes.flow import Flow, Root, flows
+from stepdoctor.facts import Location
 
 _SEEDS = {"<torch>": "torch.manual_seed", "<numpy>": "np.random.seed", "<random>": "random.seed"}
 _ARRIVING = r"\b(as_completed|imap_unordered)\(|in_order=False"
@@ -70,6 +72,13 @@ _SOURCES = (
         "another value in each run",
         "draw it from a seeded generator",
         "entropy",
+    ),
+    _Source(
+        r"\btorch\.(\w+\.)?seed\(\)",
+        _UNSEEDED,
+        "`torch.seed()` seeds torch's generator anew, from the operating system",
+        "another seed in each run",
+        "to read the seed, use `torch.initial_seed()`; to set it, `torch.manual_seed(seed)`",
     ),
     _Source(
         r"\b(default_rng|RandomState|Random|SeedSequence|PCG64|seed)\(",
@@ -143,13 +152,25 @@ def _cause(flow: Flow, root: Root) -> Cause:
     if source is _UNKNOWN and any(value.kind == "set" for value in values + inner):
         source = _SET
     location = flow.run.at(line.stack)
-    cause = Cause(source.rule, location, source.message, source.label, source.fix, pin=source.pin)
+    call = _call_of(source, location) if location and source not in (_SET, _UNKNOWN) else None
+    cause = Cause(
+        source.rule, call or location, source.message, source.label, source.fix, pin=source.pin
+    )
     if names := [name for name in written if name.replace(".", "").isidentifier()]:
         name = "its result" if names[0] == "return" else f"`{names[0]}`"
-        cause.evidence.append(f"{name} is the first value that differs between the runs")
+        origin = f", and it comes from `{call.code}`" if call else ""
+        cause.evidence.append(f"{name} is the first value that differs between the runs{origin}")
     if source is _SET and any(value.kind == "set" for value in values):
         cause = _at_iteration(flow, root.index, cause)
     return replace(cause, is_chance=source is not _UNKNOWN)
+
+
+def _call_of(source: _Source, at: Location) -> Location | None:
+    """The innermost call of the statement that reads this source."""
+    nodes = (node for node in ast.walk(at.statement or ast.Pass()) if isinstance(node, ast.Call))
+    own = (node for node in nodes if node.lineno <= at.end_line)  # Not those of a loop's body.
+    calls = [node for node in own if re.search(source.calls, ast.unparse(node))]
+    return at.of(min(calls, key=lambda node: len(ast.unparse(node)))) if calls else None
 
 
 def _at_iteration(flow: Flow, made: int, cause: Cause) -> Cause:

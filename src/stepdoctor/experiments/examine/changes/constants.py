@@ -87,6 +87,11 @@ def _distance(size: float) -> float:
     return max(size, 1 / size) if size else math.inf
 
 
+def _with_lower(factor: float, call: Call) -> list[float]:
+    """A term of the loss may be small only while the model learns nothing, like a VAE's KL."""
+    return [factor] if call.shape else [factor, factor / _FAR]
+
+
 def factors(case: Case) -> Iterator[Hypothesis]:
     scaling = (c for c in case.calls if c.op in ("mul", "div") and _scalar(c) is not None)
     for calls in by_place(scaling):
@@ -102,8 +107,9 @@ def factors(case: Case) -> Iterator[Hypothesis]:
             # A penalty's gradient can outweigh the task's while its value does not.
             shrink = _SMALL_PART / max(share, 1 if not call.shape else 0, _SMALL_PART)
             if share > 1 / _NEAR or (not call.shape and value):
-                better = rounded(value * shrink if call.op == "mul" else value / shrink)
-                yield _number(case, calls, value, better, rank_if(share > _NEAR))
+                for factor in _with_lower(shrink, call):
+                    better = rounded(value * factor if call.op == "mul" else value / factor)
+                    yield _number(case, calls, value, better, rank_if(share > _NEAR))
         if _distance(abs(value)) > _NEAR and (harm > 1 or not call.shape) and not has_whole_numbers:
             is_abnormal = harm > _FAR and not (partner and call.shape)
             yield _number(case, calls, value, math.copysign(1.0, value), rank_if(is_abnormal))
@@ -192,7 +198,8 @@ def terms(case: Case) -> Iterator[Hypothesis]:
             if has_factor or is_task or call in case.task_calls or call is case.layout.comparison:
                 continue
             if is_in_loss or share > _NEAR:
-                yield _term(case, calls, side, rounded(_SMALL_PART / max(share, 1)), share)
+                for factor in _with_lower(_SMALL_PART / max(share, 1), call):
+                    yield _term(case, calls, side, rounded(factor), share)
 
 
 def _term(case: Case, calls: list[Call], side: int, factor: float, share: float) -> Hypothesis:
