@@ -100,15 +100,20 @@ def test_clipping_is_found_under_accumulation_autocast_a_scaler_and_a_checkpoint
     assert "the model learns with clipping at 1" in said(report)
 
 
-def test_a_term_that_is_small_only_because_it_has_won():
-    body = """
-        code = model[0](x)
-        guess = model[2](code + torch.randn_like(code))
-        loss = F.cross_entropy(guess, y) + 30 * code.square().sum(1).mean()  # found here
-        update(loss)
+def test_a_term_that_is_small_only_because_the_code_has_collapsed():
+    script = """
+        encoder, decoder = nn.Linear(8, 8), nn.Linear(4, 8)
+        optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 0.05)
+        for step in range(200):
+            x = torch.randn(32, 4).repeat(1, 2) / 4
+            mean, log = encoder(x).chunk(2, 1)
+            guess = decoder(mean + torch.randn_like(mean) * log.exp().sqrt())
+            divergence = 0.5 * (mean.square() + log.exp() - log - 1).sum(1).mean()  # found here
+            update(F.mse_loss(guess, x) + divergence)
     """
-    report, marked = examined(loop(body, steps=150))
+    report, marked = examined(textwrap.dedent(script))
     assert alarms(report) == [("harmful-loss-setting", marked)]
+    assert "0.003 in place of 0.5" in said(report)
 
 
 HAND_WRITTEN = """

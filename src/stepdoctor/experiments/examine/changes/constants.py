@@ -197,9 +197,17 @@ def terms(case: Case) -> Iterator[Hypothesis]:
             is_task = isinstance(operand, Result) and operand.call is case.layout.comparison
             if has_factor or is_task or call in case.task_calls or call is case.layout.comparison:
                 continue
-            if is_in_loss or share > _NEAR:
+            if is_in_loss or (share > _NEAR and not _is_learnt_noise(source)):
                 for factor in _with_lower(_SMALL_PART / max(share, 1), call):
                     yield _term(case, calls, side, rounded(factor), share)
+
+
+def _is_learnt_noise(call: Call | None) -> bool:
+    """The model chooses its strength, as in a VAE. If it is too strong, the loss is the cause."""
+    if not (call and call.op == "mul" and call.has_weights and call.operands[1:]):
+        return False
+    is_drawn = any(source.op.startswith("rand") for source in call.sources)
+    return is_drawn or any(isinstance(each, Data) and each.is_noise for each in call.operands)
 
 
 def _term(case: Case, calls: list[Call], side: int, factor: float, share: float) -> Hypothesis:
