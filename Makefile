@@ -2,8 +2,12 @@ PYTHON ?= python3
 # The release that the figures in docs/ were measured on.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# pip would compile on one core. Like pip, this passes over a package's files that do not compile.
+INSTALL := $(BIN)/pip install -q --no-compile
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 UV ?= uv
-TESTS ?= -n 2
+# By file, so that only one worker sets up a file's costly fixtures.
+TESTS ?= -n 2 --dist loadfile
 OLDEST_TORCH ?= torch==2.6.0
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
@@ -46,10 +50,12 @@ docs: .venv/package
 
 .venv/package: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e .
+	$(INSTALL) '$(TORCH)'
+	$(INSTALL) -e .
+	$(COMPILE)
 	touch $@
 
 .venv/dev: .venv/package
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
+	$(COMPILE)
 	touch $@
