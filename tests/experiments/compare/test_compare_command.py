@@ -132,3 +132,14 @@ def test_a_sides_credentials_are_not_shown(folder, capsys):
     assert status_of("SERVICE=swordfish train.py --api-key hunter2-hunter2") == 2
     said = capsys.readouterr().err
     assert "train.py --api-key XXX" in said and "hunter2" not in said and "swordfish" not in said
+
+
+def test_numpys_generator_has_a_state_before_its_first_use(folder):
+    script = """
+import numpy
+from stepdoctor.experiments.compare.recording.generators import of_numpy
+before = of_numpy()
+import numpy.random
+print(before == of_numpy() != 0)
+"""
+    assert folder.python("-c", script).stdout == "True\n"

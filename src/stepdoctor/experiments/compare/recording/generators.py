@@ -12,7 +12,9 @@ def of_python(generator: Any = random) -> int:
 
 
 def of_numpy(generator: Any = None) -> int:
-    generator = sys.modules.get("numpy.random") if generator is None else generator
+    if generator is None:
+        # NumPy seeds it at its first use. Asking now keeps that out of the statement that draws.
+        generator = getattr(sys.modules.get("numpy"), "random", None)
     if not hasattr(generator, "get_state"):
         return 0
     state = generator.get_state(legacy=False)["state"]

@@ -163,7 +163,8 @@ class LineRecorder:
     def _note_generators(self, execution: _Execution) -> None:
         if execution.generators is not None:
             for name, state in self.values.generators().items():
-                if (before := execution.generators[name]) != state:
+                # A statement that imports a library has not drawn from its generator.
+                if (before := execution.generators[name]) not in (0, state):
                     execution.reads.setdefault(name, before)
                     execution.writes[name] = state
 
