@@ -116,6 +116,14 @@ def test_a_term_that_is_small_only_because_the_code_has_collapsed():
     assert "0.003 in place of 0.5" in said(report)
 
 
+def test_a_checkpoint_that_is_loaded_after_the_training_ends_the_record():
+    start = "best = copy.deepcopy(model.state_dict())\n"
+    start += "optimizer = torch.optim.Adam(model.parameters(), 1e-7)  # found here"
+    report, marked = examined(start + loop() + "model.load_state_dict(best)")
+    assert alarms(report) == [("update-too-small", marked)]
+    assert "the model learns with a rate" in said(report)
+
+
 HAND_WRITTEN = """
     F.cross_entropy(model(x), y).backward()
     with torch.no_grad():

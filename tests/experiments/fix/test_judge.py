@@ -170,3 +170,10 @@ def test_the_better_alternative_is_known_by_its_score_and_then_by_its_loss():
 def test_the_expectations_name_real_rules():
     tables = [x for name, x in vars(expectations).items() if name[0] != "_" and type(x) is set]
     assert set().union(*tables) - all_rules().keys() == set()
+
+
+@pytest.mark.parametrize(("reward", "is_kept"), [(2.21, False), (30, True)])
+def test_a_run_that_only_stops_diverging_has_to_score_better(reward, is_kept):
+    before = {**GAN, "end": 2e5, "verdict": "diverged", "out": "reward 2.2"}
+    judgement = judged("divergence", before, {**GAN, "end": 12, "out": f"reward {reward}"})
+    assert judgement.objection == ("" if is_kept else "the results are no better")

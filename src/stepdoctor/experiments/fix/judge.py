@@ -262,5 +262,8 @@ class Judgement:
         loss = loss_change(before, after, self._expected)
         changes = [*self._printed, *([loss] if loss else [])]
         has_recovered = before.learning.has_failed and not after.learning.has_failed
+        # A run that only stops diverging may learn nothing. If it prints a score, that decides.
+        if after.learning.verdict != "learning":
+            has_recovered &= all(each.kind != "score" for each in after.printed.values())
         is_sound = has_recovered and not (loss and loss.direction == WORSE)
         return is_sound or any(change.direction == BETTER for change in changes)

@@ -43,6 +43,7 @@ from stepdoctor.torch_compat.tensors import optimizer_parameters, tensors_in
 
 MOST_STEPS, _MOST_BYTES, _MOST_CALLS = 1_000, 512 << 20, 300_000
 """These bound a tape's memory. A call's record takes about a kilobyte."""
+_FEWEST_BEFORE_LOAD = 16  # Steps. An earlier copy may be part of the updates, as in Lookahead.
 _SHARE_OF_MEMORY = 0.4  # Of what is free on the host, for the one copy of the weights.
 
 
@@ -160,6 +161,11 @@ class Recorder(HiddenMode):
             return
         data = (d for each in calls for d in each.operands if type(d) is Data)
         if any(each.tensor.numel() > 1 for each in data):
+            is_loaded = call.op in ("copy", "set_data") and type(call.operands[-1]) is Data
+            if is_loaded and len(self.tape.steps) >= _FEWEST_BEFORE_LOAD:
+                self._end_step()  # Other weights, as for a last test, take the trained ones' place.
+                self._is_full = True
+                return
             self._give_up("the script's own update keeps a state, which a trial cannot follow")
         self.tape.is_scaled |= "unscale" in call.op
         self._step.append(Write(calls))
