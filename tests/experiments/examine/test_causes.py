@@ -116,8 +116,8 @@ def test_a_term_that_is_small_only_because_the_code_has_collapsed():
     assert "0.003 in place of 0.5" in said(report)
 
 
-def test_a_checkpoint_that_is_loaded_after_the_training_ends_the_record():
-    start = "best = copy.deepcopy(model.state_dict())\n"
+def test_a_model_on_the_meta_device_and_a_last_load_do_not_spoil_the_record():
+    start = "nn.Linear(2, 2, device='meta')\nbest = copy.deepcopy(model.state_dict())\n"
     start += "optimizer = torch.optim.Adam(model.parameters(), 1e-7)  # found here"
     report, marked = examined(start + loop() + "model.load_state_dict(best)")
     assert alarms(report) == [("update-too-small", marked)]

@@ -172,7 +172,7 @@ def test_the_expectations_name_real_rules():
     assert set().union(*tables) - all_rules().keys() == set()
 
 
-@pytest.mark.parametrize(("reward", "is_kept"), [(2.21, False), (30, True)])
+@pytest.mark.parametrize(("reward", "is_kept"), [(2.3, False), (30, True)])
 def test_a_run_that_only_stops_diverging_has_to_score_better(reward, is_kept):
     before = {**GAN, "end": 2e5, "verdict": "diverged", "out": "reward 2.2"}
     judgement = judged("divergence", before, {**GAN, "end": 12, "out": f"reward {reward}"})

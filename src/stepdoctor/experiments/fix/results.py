@@ -14,6 +14,7 @@ _LOSS_NOISE = 0.03  # Of the floor. Near zero, a factor alone says nothing.
 _LOSS_LIMITS = (1.25, 1.0), (3.0, 0.25)
 """Two losses differ if they do so by the factor and the share of the noise in either pair."""
 _SCORE_NOISE, _SCORE_DIP = 0.03, 0.1  # Of 1, or of the score if that is larger.
+_OPEN_SCORE_GAIN = 0.1
 _SETTLED = 6  # With so many values, the differences of the last three are noise and no trend.
 BETTER, SAME, WORSE = 1, 0, -1
 
@@ -70,7 +71,9 @@ def printed_changes(before: Trial, after: Trial, expected: Expectation) -> Itera
 
 def _score_direction(old: Printed, new: float, expected: Expectation) -> int:
     unit = max(1.0, abs(old.last))
-    if new > old.last + max(_SCORE_NOISE * unit, _noise(old)):
+    # A score with no upper limit, such as a reward, varies more between runs.
+    least = _SCORE_NOISE if unit == 1 or old.is_accuracy else _OPEN_SCORE_GAIN
+    if new > old.last + max(least * unit, _noise(old)):
         return BETTER
     if expected.loss_may_rise and "train" in old.name:
         return SAME

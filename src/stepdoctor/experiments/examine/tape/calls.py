@@ -80,6 +80,8 @@ class CallRecorder:
         if op in _QUESTIONS and not in_place:
             return None
         tensors = _tensors_among([*args, *kwargs.values()])
+        if any(each.is_meta for each in tensors):  # As while `from_pretrained` builds a model.
+            return None
         in_place = in_place or op in _WRITES or kwargs.get("inplace") is True
         known = [self._traced(each) for each in tensors]
         has_weights = any(known)
@@ -117,7 +119,7 @@ class CallRecorder:
             call.depth = 1 + max((each.call.depth for each in made if each), default=0)
         if tensors:
             device = tensors[0].device
-            if device.type != "meta" and torch.is_autocast_enabled(device.type):
+            if torch.is_autocast_enabled(device.type):
                 call.autocast = device.type, torch.get_autocast_dtype(device.type)
             if op in _DRAWS:
                 call.random_state = device, random_state(device)
