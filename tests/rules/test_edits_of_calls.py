@@ -325,3 +325,14 @@ def test_an_estimated_rate_comes_with_one_above_and_one_below():
     script = steps(TRAIN, "optimizer = torch.optim.Adam(model.parameters(), lr=10)", 60)
     rates = [float(edit.replacements[0].text) for edit in run_watched(script).alarms[0].edits]
     assert rates[1:] == pytest.approx([3 * rates[0], rates[0] / 3], rel=0.4)
+
+
+def test_a_diverging_rate_stays_tied_to_its_variable():
+    script = steps(
+        "update(model(x).sub(9).square().sum())",
+        "lr = 0.5\nmodel = nn.Linear(8, 4)\noptimizer = torch.optim.SGD(model.parameters(), lr)",
+        40,
+    )
+    [finding] = run_watched(script).alarms
+    assert finding.rule == "divergence"
+    assert "lr / 10)" in finding.edits[0].replacements[0].result

@@ -61,7 +61,10 @@ def change_at(place: Place, new: object) -> Change | None:
 
 def unfollowed_edit(call: Location | None, setting: Setting, *, is_passed: bool) -> Change | None:
     """At the call itself. Only a class's constructor is sure to take the setting's keyword."""
-    if is_passed or setting.better is None or any(part(call, each) for each in setting.argument):
+    given = next(filter(None, (part(call, each) for each in setting.argument)), None)
+    if given and setting.value is None and not isinstance(given.node, ast.Constant):
+        return None  # Its origin was not looked for, and a number here would cut off a flag.
+    if is_passed or setting.better is None or given:
         return _argument_edit(call, setting.argument, setting.value, setting.better)
     match call and call.node, setting.argument:
         case ast.Call(func=callee, keywords=named), (str(keyword), *_):
