@@ -53,11 +53,11 @@ def shared_options(*, steps: str) -> Callable[[Command], Command]:
 
 
 @contextmanager
-def usage_errors(*kinds: type[Exception]) -> Iterator[None]:
-    """End the command with the message of a `ValueError`, or of these, and with status 2."""
+def usage_errors(kind: type[Exception] = ValueError) -> Iterator[None]:
+    """End the command with the message of such an error, and with status 2."""
     try:
         yield
-    except kinds or ValueError as error:  # noqa: B030
+    except kind as error:
         raise click.UsageError(str(error)) from None
 
 
