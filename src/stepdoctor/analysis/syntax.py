@@ -58,11 +58,7 @@ def is_conditional(location: Location | None, unlike: Location | None) -> bool:
     if location is None or unlike is None:
         return False
     tests = (location.of(node) for node in location.source.statements if isinstance(node, ast.If))
-    return any(_holds(test, location) and not _holds(test, unlike) for test in tests)
-
-
-def _holds(outer: Location, inner: Location) -> bool:
-    return outer.file == inner.file and outer.line <= inner.line <= outer.end_line
+    return any(test.holds(location) and not test.holds(unlike) for test in tests)
 
 
 def stored_in(statement: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:

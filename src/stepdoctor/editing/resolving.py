@@ -3,19 +3,18 @@
 import ast
 import os
 import re
-import sysconfig
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from operator import eq
-from pathlib import PurePath
 
 from stepdoctor.editing.change import Alternative, Change, Repair
 from stepdoctor.editing.document import Document, Draft, Splice, Unsafe, parsed
 from stepdoctor.editing.names import other_cells, unbound
 from stepdoctor.facts.location import compiled_quietly
 from stepdoctor.findings import Edit, Replacement
+from stepdoctor.findings.applying import is_installed
 from stepdoctor.findings.credentials import masked
 
 _MOST_EDITS = 6  # Each costs `fix` a run of the script.
@@ -71,9 +70,7 @@ def _spliced(text: str, splices: Iterable[Splice], start: int = 0, end: int | No
 
 def _check(document: Document, new: str) -> None:
     """The file is the user's own, still compiles, and reads no name that it lacks."""
-    file = os.path.realpath(document.file)
-    is_installed = {"site-packages", "dist-packages"} & set(PurePath(file).parts)
-    if is_installed or file.startswith(sysconfig.get_path("stdlib") + os.sep):
+    if is_installed(document.file):
         raise Unsafe
     if not document.is_python:
         return

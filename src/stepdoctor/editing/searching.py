@@ -27,10 +27,7 @@ def parent(at: Location | None) -> ast.AST | None:
 
 
 def holds(outer: Location | None, inner: Location | None) -> bool:
-    """By their lines."""
-    if outer is None or inner is None or outer.file != inner.file:
-        return False
-    return outer.line <= inner.line <= outer.end_line
+    return outer is not None and inner is not None and outer.holds(inner)
 
 
 def frame_beside(stack: Iterable[Location], other: Location | None) -> Location | None:

@@ -154,6 +154,10 @@ class Location:
                 return _short(name, "")
         return ""
 
+    def holds(self, inner: "Location") -> bool:
+        """Whether another location begins on one of this one's lines."""
+        return self.file == inner.file and self.line <= inner.line <= self.end_line
+
     def definition(self, name: str) -> "Location | None":
         """The assignment that gave `name` its value, as far as the text tells."""
         found = [

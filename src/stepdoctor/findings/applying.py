@@ -1,22 +1,32 @@
 """Applies replacements to a file's bytes, and leaves every other byte as it is."""
 
 import json
+import os
 import re
+import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 
 from stepdoctor.findings.edits import Replacement
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _PUNCTUATION = re.compile(r"[\s,:]*")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _BOM = "\ufeff"
 _MARKED = ("utf-8", "utf-16-le", "utf-16-be")
 
 
 class EditError(ValueError):
     """The error for replacements that do not fit the file, or each other."""
+
+
+def is_installed(file: str | Path) -> bool:
+    """A file of Python or of an installed package, which is never edited."""
+    path, library = (Path(os.path.realpath(p)) for p in (file, sysconfig.get_path("stdlib")))
+    return path.is_relative_to(library) or not _PACKAGE_FOLDERS.isdisjoint(path.parts)
 
 
 def apply_replacements(content: bytes, replacements: Sequence[Replacement]) -> bytes:

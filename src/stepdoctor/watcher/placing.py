@@ -50,7 +50,7 @@ def _is_at(edit: Alternative, at: Location | None) -> bool:
             _is_at(each, at) for each in (edit.changes if isinstance(edit, Repair) else edit)
         )
     own: Location | None = getattr(edit, "at", None)
-    return bool(own and at and own.file == at.file and at.line <= own.line <= at.end_line)
+    return bool(own and at and at.holds(own))
 
 
 def _stack_of(diagnosis: Diagnosis, event: Event) -> Stack:

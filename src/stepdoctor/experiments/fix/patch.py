@@ -5,7 +5,6 @@ import io
 import os
 import shutil
 import signal
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stepdoctor.findings import Replacement
-from stepdoctor.findings.applying import EditError, apply_replacements
+from stepdoctor.findings.applying import EditError, apply_replacements, is_installed
 
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 _ENDINGS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -42,8 +40,7 @@ class Patch:
         return Patch(self.since_ns, old, new)
 
     def _read(self, path: Path) -> bytes:
-        in_library = path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
-        if in_library or _PACKAGE_FOLDERS.intersection(path.parts):
+        if is_installed(path):
             raise EditError(f"{path} belongs to an installed package")
         try:
             content, changed_ns = path.read_bytes(), path.stat().st_mtime_ns
